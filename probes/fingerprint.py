@@ -1,0 +1,121 @@
+"""A digest of everything that decides a capture, or None where that cannot be known."""
+
+import dataclasses
+import enum
+import functools
+import hashlib
+import importlib.metadata
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from probes.running import all_modules, device_of
+
+_PACKAGES = ("interpretability-workbench", "torch", "transformer-lens", "transformers")
+_PLAIN = (bool, int, float, str, bytes, type(None), slice, range, enum.Enum, torch.dtype, torch.device)
+# These change from call to call without changing what the model computes.
+_BOOKKEEPING = {"training", "context_level", "is_caching", "name"}
+
+
+def fingerprint(model: nn.Module, request: Any, key: str | None = None) -> str | None:
+    """Hash the model's weights, buffers, config and code, the request, and the packages' versions.
+
+    Without a `key`, the model must have a known config and its classes must come from files.
+    """
+    modules = all_modules(model)
+    config = _config(model)
+    sources = [_sources(type(module)) for module in modules]
+    unknown = config is None or None in sources
+    if (unknown and key is None) or device_of(model).type == "meta" or _is_hooked(modules):
+        return None
+    device = device_of(model).type
+    precision = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+    digest = hashlib.sha256()
+    states = [_state(module) for module in {id(module): module for module in modules}.values()]
+    for piece in _pieces([_versions(), key, config, sources, states, device, precision, request], {}):
+        digest.update(piece)
+    return digest.hexdigest()[:40]
+
+
+def _config(model: nn.Module) -> Any:
+    """The config of a TransformerLens-style or Hugging Face model."""
+    config: Any = getattr(model, "cfg" if hasattr(model, "hook_dict") else "config", None)
+    if hasattr(config, "model_dump"):
+        return config.model_dump()
+    if hasattr(config, "_attn_implementation"):
+        return [config.to_dict(), config._attn_implementation]
+    return vars(config) if hasattr(model, "hook_dict") and dataclasses.is_dataclass(config) else None
+
+
+def _state(module: nn.Module) -> list[Any]:
+    """A module's own tensors and its plain settings, such as a window that was changed after loading."""
+    settings = {
+        name: value
+        for name, value in vars(module).items()
+        if not name.startswith("_")
+        and name not in _BOOKKEEPING
+        and (isinstance(value, (*_PLAIN, tuple, Tensor)) or hasattr(value, "model_dump"))
+    }
+    return [type(module).__qualname__, list(module._modules), module._parameters, module._buffers, settings]
+
+
+def _is_hooked(modules: list[nn.Module]) -> bool:
+    everywhere = torch.nn.modules.module
+    if everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks:
+        return True
+    for module in modules:
+        hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+        if "forward" in vars(module):
+            hooks.append(module.forward)
+        # Hugging Face models install observers of their own, to collect their optional outputs.
+        libraries = ("transformers.", "transformer_lens.model_bridge.")
+        if any(not (getattr(hook, "__module__", None) or "").startswith(libraries) for hook in hooks):
+            return True
+    return False
+
+
+@functools.cache
+def _sources(kind: type) -> str | None:
+    """A digest of the files that define a class and its bases; None for a class typed into a notebook."""
+    digest = hashlib.sha256()
+    for base in kind.__mro__:
+        if base.__module__.partition(".")[0] in ("builtins", "torch", "abc", "typing"):
+            continue
+        file = getattr(sys.modules.get(base.__module__), "__file__", None)
+        if file is None or "<locals>" in base.__qualname__ or not Path(file).is_file():
+            return None
+        digest.update(Path(file).read_bytes())
+    return digest.hexdigest()
+
+
+@functools.cache
+def _versions() -> list[str]:
+    found = (importlib.metadata.distributions(name=name) for name in _PACKAGES)
+    return [distribution.version for distributions in found for distribution in distributions]
+
+
+def _pieces(value: Any, seen: dict[int, int]) -> Iterator[bytes | memoryview]:
+    """Bytes that tell any two different nests of tensors and plain values apart."""
+    if isinstance(value, Tensor):
+        if id(value) in seen:
+            yield f"tied to {seen[id(value)]};".encode()
+            return
+        seen[id(value)] = len(seen)
+        yield f"{value.dtype}{list(value.shape)};".encode()
+        dense = value.detach().to_dense().cpu().contiguous()
+        yield dense.view(-1).view(torch.uint8).numpy().data if dense.numel() else b""
+    elif isinstance(value, np.ndarray):
+        yield f"{value.dtype}{value.shape};".encode() + value.tobytes()
+    elif isinstance(value, Mapping):
+        yield from _pieces(sorted(value.items(), key=lambda item: str(item[0])), seen)
+    elif isinstance(value, list | tuple):
+        yield f"{len(value)} items;".encode()
+        for item in value:
+            yield from _pieces(item, seen)
+    else:
+        yield f"{value!r};".encode()

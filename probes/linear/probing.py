@@ -1,0 +1,256 @@
+"""Fit linear probes on some sequences, and score them and their controls on the others."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from probes.intervals import Estimate
+from probes.linear import data
+from probes.linear.data import Target
+from probes.linear.fits import fit
+from probes.linear.results import Probe, ProbeTable
+from probes.linear.scores import score_fits, score_lookup
+
+
+def linear_probe(
+    activations: Float[Tensor, "sequence ..."],
+    labels: Tensor,
+    *,
+    mask: Tensor | None = None,
+    tokens: Tensor | None = None,
+    untrained: Tensor | None = None,
+    method: str = "ridge",
+    alpha: float = 1.0,
+    standardize: bool = False,
+    regression: bool | None = None,
+    held_out: float | Tensor = 0.25,
+    shuffled: bool = True,
+    seed: int = 0,
+) -> Probe:
+    """Fit a linear probe, and score it on held-out sequences beside its controls.
+
+    Args:
+        activations: `[sequence, pos, features]` or `[sequence, features]`, on any device or memory-mapped.
+        labels: `[sequence, pos]` or `[sequence]`. Integers are classes, and -100 is left out.
+            Floats, which may have one more axis, make it a regression.
+        mask: true at the tokens to use.
+        tokens: the input tokens, which add the token-only control.
+        untrained: the same site's activations in `untrained_copy(model)`, which add that control.
+        method: "ridge" takes one pass over the data. "logistic" takes many, and is the better
+            classifier where three or more classes lie along a line.
+        alpha: the L2 penalty, as in scikit-learn's `Ridge`; for logistic probes it is 1 / C.
+        standardize: penalise as if every feature had unit variance.
+        regression: True to regress on integer labels.
+        held_out: the fraction of sequences to score on, or a boolean for each sequence.
+        shuffled: False to skip the shuffled-label control.
+    """
+    if isinstance(activations, Mapping):
+        raise ValueError("linear_probe takes one site's tensor, such as acts[site]; probe_all takes many")
+    return probe_all(
+        {"": activations},
+        {"": labels},
+        mask=mask,
+        tokens=tokens,
+        untrained=None if untrained is None else {"": untrained},
+        method=method,
+        alpha=alpha,
+        standardize=standardize,
+        regression=regression,
+        held_out=held_out,
+        shuffled=shuffled,
+        seed=seed,
+    )["", ""]
+
+
+def probe_all(
+    activations: Mapping[str, Tensor],
+    labels: Mapping[str, Tensor],
+    *,
+    mask: Tensor | None = None,
+    tokens: Tensor | None = None,
+    untrained: Mapping[str, Tensor] | None = None,
+    by_position: bool = False,
+    method: str = "ridge",
+    alpha: float = 1.0,
+    standardize: bool = False,
+    regression: bool | None = None,
+    held_out: float | Tensor = 0.25,
+    shuffled: bool = True,
+    seed: int = 0,
+) -> ProbeTable:
+    """Probe every site for every label, on one split. The result's `.table` is a tidy DataFrame.
+
+    The result of `capture` brings its own padding mask and tokens. With `by_position`, each position
+    gets a probe of its own. The other arguments are those of `linear_probe`.
+    """
+    if not (isinstance(activations, Mapping) and activations and isinstance(labels, Mapping) and labels):
+        raise ValueError("probe_all needs a non-empty mapping of sites and one of labels, each by name")
+    sites = {site: data.as_activations(x, _named("activations", site)) for site, x in activations.items()}
+    first = next(iter(sites.values()))
+    grid, device = first.shape[:2], first.device
+    sites = {site: _on_grid(x, grid, _named("activations", site)).to(device) for site, x in sites.items()}
+    copies = {}
+    for site in sites if untrained is not None else ():
+        if untrained is None or site not in untrained:
+            raise ValueError(f"the untrained activations lack the site {site!r}")
+        name = _named("untrained activations", site)
+        copies[site] = _on_grid(data.as_activations(untrained[site], name), grid, name).to(device)
+
+    usable = torch.ones(grid, dtype=torch.bool, device=device)
+    for given in (mask, _brought(activations, "mask", grid)):
+        if given is not None:
+            usable &= data.per_token(given, grid, "the mask").bool().to(device)
+    tokens = _brought(activations, "tokens", grid) if tokens is None else tokens
+    tokens = None if tokens is None else data.per_token(tokens, grid, "the tokens").to(device)
+    checked = {
+        label: data.per_token(values, grid, _named("labels", label), vectors=True).to(device)
+        for label, values in labels.items()
+    }
+    is_test = data.held_out_sequences(grid[0], held_out, seed).to(device)[:, None]
+    options = {"method": method, "alpha": alpha, "standardize": standardize}
+
+    found: dict[tuple, Probe] = {}
+    for valid, group in _sharing_rows(checked, usable):
+        whole = _Problem.of(group, valid, is_test, regression)
+        whole.require_variety()
+        for position in range(grid[1]) if by_position else [None]:
+            problem, at = whole, slice(None)
+            if position is not None:
+                at = slice(position, position + 1)
+                if not ((valid[:, at] & is_test).any() and (valid[:, at] & ~is_test).any()):
+                    continue
+                column = {label: values[:, at] for label, values in group.items()}
+                problem = _Problem.of(column, valid[:, at], is_test, regression)
+            baselines = problem.baselines(None if tokens is None else tokens[:, at])
+            decoys = [target.shuffled(seed) for target in problem.targets.values()] if shuffled else []
+            for site, x in sites.items():
+                copy = copies[site][:, at] if copies else None
+                for label, probe in problem.solve(site, x[:, at], copy, decoys, baselines, options):
+                    found[(site, label) if position is None else (site, label, position)] = probe
+    return _tabulate(found, list(sites), list(labels))
+
+
+def _named(what: str, name: str) -> str:
+    return f"the {what} {name!r}" if name else f"the {what}"
+
+
+def _on_grid(activations: Tensor, grid: torch.Size, name: str) -> Tensor:
+    if activations.shape[:2] != grid:
+        raise ValueError(
+            f"{name} have {list(activations.shape[:2])} sequences and positions, not {list(grid)}"
+        )
+    return activations
+
+
+def _brought(activations: Mapping[str, Tensor], name: str, grid: torch.Size) -> Tensor | None:
+    """The mask or tokens that came with a capture, unless its sites have positions of their own."""
+    values = getattr(activations, name, None)
+    return values if values is not None and values.numel() == grid.numel() else None
+
+
+def _sharing_rows(labels: dict[str, Tensor], usable: Tensor) -> list[tuple[Tensor, dict[str, Tensor]]]:
+    """Group the labels that are defined on the same tokens, since those share one Gram matrix."""
+    groups: list[tuple[Tensor, dict[str, Tensor]]] = []
+    for label, values in labels.items():
+        can_be_ignored = values.dtype.is_signed and not values.is_floating_point()
+        valid = usable & (values != data.IGNORE) if can_be_ignored and values.min() < 0 else usable
+        group = next((group for rows, group in groups if rows is valid or rows.equal(valid)), None)
+        if group is None:
+            groups.append((valid, group := {}))
+        group[label] = values
+    return groups
+
+
+@dataclass(frozen=True)
+class _Problem:
+    """Labels that share their training and test rows."""
+
+    grid: torch.Size
+    train: Tensor
+    test: Tensor
+    targets: dict[str, Target]
+
+    @classmethod
+    def of(
+        cls, labels: dict[str, Tensor], valid: Tensor, is_test: Tensor, regression: bool | None
+    ) -> "_Problem":
+        train, test = data.row_numbers(valid & ~is_test), data.row_numbers(valid & is_test)
+        targets = {}
+        for label, values in labels.items():
+            name = _named("labels", label)
+            if not len(train) or not len(test):
+                side = "held-out" if len(train) else "training"
+                raise ValueError(f"{name} are empty on the {side} sequences: all are masked or -100")
+            if regression is False and values.is_floating_point():
+                raise ValueError(f"{name} are floats, but classes must be integers")
+            targets[label] = Target.of(values, train, test, name, regression or values.is_floating_point())
+        return cls(valid.shape, train, test, targets)
+
+    def require_variety(self) -> None:
+        for label, target in self.targets.items():
+            if target.is_constant:
+                what = "value" if target.classes is None else f"class ({int(target.classes[0])})"
+                raise ValueError(f"{_named('labels', label)} have only one {what} on the training sequences")
+
+    def baselines(self, tokens: Tensor | None) -> dict[str, dict[str, Estimate]]:
+        """The controls that need no activations, for each label."""
+        keys: dict[str, tuple[Any, int]] = {"majority": (torch.zeros_like, 1)}
+        if tokens is not None:
+            flat = tokens.flatten()
+            vocabulary = data.distinct(flat)
+            keys["token_only"] = (lambda rows: data.encode(flat, rows, vocabulary), len(vocabulary))
+        if self.grid[1] > 1:
+            keys["position_only"] = (lambda rows: rows % self.grid[1], self.grid[1])
+        return {
+            label: {
+                name: score_lookup(*key, self.train, self.test, target, self.grid)
+                for name, key in keys.items()
+            }
+            for label, target in self.targets.items()
+        }
+
+    def solve(
+        self,
+        site: str,
+        activations: Tensor,
+        untrained: Tensor | None,
+        decoys: list[Target],
+        baselines: dict[str, dict[str, Estimate]],
+        options: dict[str, Any],
+    ) -> Iterator[tuple[str, Probe]]:
+        targets, name = list(self.targets.values()), _named("activations", site)
+        fits = fit(activations, self.train, targets + decoys, name=name, **options)
+        scores = score_fits(activations, self.test, targets + decoys, fits, name)
+        controls = {"shuffled": scores[len(targets) :]} if decoys else {}
+        if untrained is not None:
+            name = _named("untrained activations", site)
+            blind = fit(untrained, self.train, targets, name=name, **options)
+            controls["untrained"] = score_fits(untrained, self.test, targets, blind, name)
+        for number, (label, target) in enumerate(self.targets.items()):
+            own = {control: estimates[number] for control, estimates in controls.items()}
+            probe = Probe(
+                metric="r2" if target.classes is None else "accuracy",
+                estimates={"probe": scores[number], **baselines[label], **own},
+                weight=fits[number].weight,
+                bias=fits[number].bias,
+                classes=target.classes,
+                n_train=len(self.train),
+                n_test=len(self.test),
+                converged=fits[number].converged,
+            )
+            yield label, probe
+
+
+def _tabulate(found: dict[tuple, Probe], sites: list[str], labels: list[str]) -> ProbeTable:
+    rows = []
+    for key in sorted(found, key=lambda key: (sites.index(key[0]), labels.index(key[1]), key[2:])):
+        probe = found[key]
+        score = dict(zip(("score", "low", "high"), probe.estimates["probe"], strict=True))
+        where = dict(zip(("site", "label", "position"), key, strict=False))
+        rows.append(where | {"metric": probe.metric} | score | probe.controls | {"n_test": probe.n_test})
+    return ProbeTable(pd.DataFrame(rows), found)

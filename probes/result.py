@@ -1,0 +1,67 @@
+"""The base of what instruments return: numbers that display well, kept apart from their figure."""
+
+import dataclasses
+import html
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+
+import pandas as pd
+import plotly.graph_objects as go
+from torch import Tensor
+
+_MAX_ROWS, _MAX_CHARACTERS = 24, 200
+
+
+class Result(ABC):
+    """Subclass this as a frozen dataclass of tidy DataFrames, tensors and numbers, and give it `plot`.
+
+    Jupyter shows `summary()`, then each field; a field declared with `repr=False` is left out.
+    """
+
+    @abstractmethod
+    def plot(self) -> go.Figure:
+        """Draw the result."""
+
+    def summary(self) -> str:
+        """The result in one plain sentence."""
+        return type(self).__name__
+
+    def _shown_fields(self) -> dict[str, object]:
+        fields = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
+        return {field.name: getattr(self, field.name) for field in fields if field.repr}
+
+    def __str__(self) -> str:
+        lines = [self.summary()]
+        for name, value in self._shown_fields().items():
+            if isinstance(value, pd.DataFrame):
+                lines.append(value.to_string(max_rows=_MAX_ROWS, float_format=_brief))
+            else:
+                lines.append(f"{name}: {_brief(value)}")
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        rows, tables = [], []
+        for name, value in self._shown_fields().items():
+            if isinstance(value, pd.DataFrame):
+                table = value.to_html(max_rows=_MAX_ROWS, float_format=_brief, border=0)
+                tables.append(f"<p><code>.{name}</code></p>{table}")
+            else:
+                rows.append(f"<tr><td><code>.{name}</code></td><td>{html.escape(_brief(value))}</td></tr>")
+        heading = f"<p><strong>{html.escape(self.summary())}</strong></p>"
+        return f"<div>{heading}<table>{''.join(rows)}</table>{''.join(tables)}</div>"
+
+
+def _brief(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"tensor of shape {list(value.shape)}"
+    if isinstance(value, Result):
+        return value.summary()
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    if isinstance(value, Mapping):
+        shown = ", ".join(f"{key}: {_brief(item)}" for key, item in value.items())
+    elif isinstance(value, list | tuple):
+        shown = ", ".join(_brief(item) for item in value)
+    else:
+        return str(value)
+    return shown if len(shown) <= _MAX_CHARACTERS else shown[:_MAX_CHARACTERS] + "…"

@@ -1,0 +1,145 @@
+"""Run any model the same way: in eval mode, on its own device, in batches, with its kind of mask."""
+
+import inspect
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from jaxtyping import Bool
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+Inputs = Tensor | Mapping[str, Tensor]
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Feed:
+    """A model's inputs, checked and sliceable by sequence. The main tensor is passed by position."""
+
+    main: Tensor
+    mask: Bool[Tensor, "batch pos"] | None
+    keywords: Mapping[str, Tensor]
+
+    @classmethod
+    def of(cls, inputs: Any, mask: Any = None) -> "Feed":
+        """Accept a tensor, an array, or keyword tensors such as a Hugging Face tokenizer returns."""
+        if isinstance(inputs, Mapping) and inputs:
+            keywords = {name: as_tensor(value, name) for name, value in inputs.items()}
+            mask = keywords.get("attention_mask", keywords.get("mask")) if mask is None else mask
+            keywords = {name: x for name, x in keywords.items() if name not in ("attention_mask", "mask")}
+            main = keywords.get("input_ids", next(iter(keywords.values())))
+        else:
+            keywords, main = {}, as_tensor(inputs, "the input")
+        if main.numel() == 0 or main.ndim == 0:
+            raise ValueError(f"the input is empty: its shape is {list(main.shape)}")
+        if main.ndim == 1:
+            raise ValueError(f"the input needs a batch axis, but its shape is {list(main.shape)}")
+        if mask is not None:
+            mask = as_tensor(mask, "the mask").bool()
+            if mask.shape != main.shape[:2]:
+                raise ValueError(f"the mask has shape {list(mask.shape)}, not {list(main.shape[:2])}")
+        return cls(main, mask, keywords)
+
+    def __len__(self) -> int:
+        return len(self.main)
+
+    @property
+    def length(self) -> int:
+        """The number of positions; 1 if the input is a batch of plain feature vectors."""
+        return 1 if self.main.ndim == 2 and self.main.is_floating_point() else self.main.shape[1]
+
+    def __getitem__(self, rows: slice | Tensor) -> "Feed":
+        keywords = {name: value[rows] for name, value in self.keywords.items()}
+        return Feed(self.main[rows], None if self.mask is None else self.mask[rows], keywords)
+
+    def to(self, device: torch.device) -> "Feed":
+        def move(tensor: Tensor) -> Tensor:
+            return tensor.to(device, non_blocking=device.type == "cuda")
+
+        keywords = {name: move(value) for name, value in self.keywords.items()}
+        return Feed(move(self.main), None if self.mask is None else move(self.mask), keywords)
+
+
+def as_tensor(value: Any, what: str) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.detach()
+    try:
+        return torch.tensor(value.to_numpy() if hasattr(value, "to_numpy") else value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"{what} must be a tensor or a rectangular array of numbers ({error})") from None
+
+
+def device_of(model: nn.Module) -> torch.device:
+    first = next(itertools.chain(model.parameters(), model.buffers()), None)
+    return torch.device("cpu") if first is None else first.device
+
+
+def all_modules(model: nn.Module) -> list[nn.Module]:
+    """The model's modules, with those of a model that a TransformerBridge keeps out of torch's sight."""
+    wrapped = getattr(model, "original_model", None)
+    return [*model.modules(), *(wrapped.modules() if isinstance(wrapped, nn.Module) else ())]
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode without gradients; afterwards each submodule is back in the mode that it had."""
+    training = [module for module in all_modules(model) if module.training]
+    try:
+        for module in training:
+            module.training = False
+        with torch.no_grad():
+            yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def forward(model: nn.Module, feed: Feed) -> Any:
+    """Call the model on its own device, passing the mask under the name that it takes, if any."""
+    feed = feed.to(device_of(model))
+    keywords: dict[str, Any] = dict(feed.keywords)
+    accepted = inspect.signature(model.forward).parameters
+    if feed.mask is not None:
+        if "attention_mask" in accepted:
+            keywords["attention_mask"] = feed.mask.long()
+        elif "mask" in accepted:
+            keywords["mask"] = feed.mask
+    if "use_cache" in accepted:
+        keywords["use_cache"] = False
+    if not feed.keywords:
+        return model(feed.main, **keywords)
+    if "input_ids" in keywords and "input_ids" not in accepted:
+        return model(keywords.pop("input_ids"), **keywords)
+    return model(**keywords)
+
+
+def logits_of(output: Any) -> Tensor:
+    """The main tensor of a model's output."""
+    if isinstance(output, Mapping):
+        output = output.get("logits", next(iter(output.values())))
+    return output if isinstance(output, Tensor) else output[0]
+
+
+def batches(model: nn.Module, feed: Feed, batch_size: int | None) -> list[slice]:
+    """Cut the sequences into batches; by default, so that the widest activation stays near 100 MB."""
+    if batch_size is None:
+        batch_size = default_batch_size(model, feed.length)
+    if batch_size < 1:
+        raise ValueError(f"batch_size must be at least 1, not {batch_size}")
+    return [slice(start, min(start + batch_size, len(feed))) for start in range(0, len(feed), batch_size)]
+
+
+def default_batch_size(model: nn.Module, length: int) -> int:
+    widest = max([4 * length, *(max(weight.shape, default=1) for weight in model.parameters())])
+    # A CPU is fastest on what fits its cache, and a GPU on few, large launches.
+    tokens = min(2**12, 2**25 // widest) if device_of(model).type == "cpu" else min(2**18, 2**28 // widest)
+    return max(1, tokens // length)
+
+
+def with_progress(items: Sequence[Item], label: str, progress: bool) -> Iterator[Item]:
+    """A progress bar that appears only once the work has taken a few seconds."""
+    yield from tqdm(items, desc=label, delay=3, leave=False, disable=None if progress else True)

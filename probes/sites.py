@@ -1,0 +1,197 @@
+"""Find a model's sites by name, and attach functions to them for the length of a `with` block.
+
+A site is a TransformerLens hook point or the path of any submodule. After a module's path, `[1]`
+picks an element of its output and `:input` picks its first argument.
+"""
+
+import difflib
+import fnmatch
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+Edit = Callable[[Tensor], Tensor | None]
+_SUFFIX = re.compile(r"(.*?)(\[\d+\]|:input)?", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Site:
+    """One place in a model, under the name that the user asked for."""
+
+    name: str
+    module: Any
+    suffix: str = ""
+    from_pattern: bool = False
+
+    @property
+    def is_hook_point(self) -> bool:
+        return hasattr(self.module, "fwd_hooks")
+
+    @property
+    def is_attention(self) -> bool:
+        """Whether the layout is [batch, head, query, key]."""
+        second_output = self.suffix == "[1]" and "Attention" in type(self.module).__name__
+        hugging_face = second_output and not isinstance(self.module, nn.MultiheadAttention)
+        return hugging_face or self.name.endswith(("hook_pattern", "hook_attn_scores"))
+
+    @property
+    def position_axis(self) -> int:
+        return 2 if self.is_attention else getattr(self.module, "pos_dim", None) or 1
+
+    @contextmanager
+    def attached(self, function: Edit) -> Iterator[None]:
+        """Call `function` on each activation here; what it returns, unless None, replaces it."""
+        if self.is_hook_point:
+            # A bridge reshapes heads only for hooks that are added in TransformerLens's own way.
+            self.module.add_hook(lambda activation, hook: function(activation))
+            ours = self.module.fwd_hooks[-1]
+            try:
+                yield
+            finally:
+                ours.hook.remove()
+                self.module.fwd_hooks[:] = [other for other in self.module.fwd_hooks if other is not ours]
+        elif self.suffix == ":input":
+            with self.module.register_forward_pre_hook(lambda _, inputs: self._apply(function, inputs)):
+                yield
+        else:
+            with self.module.register_forward_hook(lambda _, __, output: self._apply(function, output)):
+                yield
+
+    def _apply(self, function: Edit, value: Any) -> Any:
+        index = int(self.suffix[1:-1]) if self.suffix.startswith("[") else 0
+        parts = [value] if isinstance(value, Tensor) else value
+        parts = list(parts.values() if isinstance(parts, Mapping) else parts or ())
+        if index >= len(parts) or not isinstance(parts[index], Tensor):
+            hint = "; load the model with attn_implementation='eager'" if self.is_attention else ""
+            raise ValueError(f"site {self.name!r} gives no tensor{hint}")
+        edited = function(parts[index])
+        if edited is None or isinstance(value, Tensor):
+            return edited
+        parts[index] = edited
+        if isinstance(value, Mapping):
+            return type(value)(**dict(zip(value, parts, strict=True)))
+        return value._make(parts) if hasattr(value, "_make") else type(value)(parts)
+
+
+def list_sites(model: nn.Module, pattern: str = "*") -> list[str]:
+    """The names of a model's hook points, or of its submodules if it has none, that match `pattern`."""
+    names = getattr(model, "hook_dict", None) or _submodules(model)
+    return [name for name in names if fnmatch.fnmatchcase(name, pattern)]
+
+
+def _submodules(model: nn.Module) -> dict[str, nn.Module]:
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+    return {name: module for name, module in model.named_modules(remove_duplicate=False) if name}
+
+
+def find_sites(model: nn.Module, names: str | Iterable[str]) -> list[Site]:
+    """Resolve names and patterns such as `blocks.*.hook_resid_post`.
+
+    In a module's path `*` stands for one level, so that `h.*` is the blocks and not all that is in them.
+    """
+    hook_points = getattr(model, "hook_dict", {})
+    found: dict[str, Site] = {}
+    for name in [names] if isinstance(names, str) else names:
+        if name in hook_points:
+            found[name] = Site(name, hook_points[name])
+            continue
+        path, suffix = _SUFFIX.fullmatch(name).groups("")  # type: ignore[union-attr]
+        matches = {key: point for key, point in hook_points.items() if fnmatch.fnmatchcase(key, path)}
+        matches = matches or {
+            key: module
+            for key, module in _submodules(model).items()
+            if fnmatch.fnmatchcase(key, path) and key.count(".") == path.count(".")
+        }
+        if not matches:
+            nearest = difflib.get_close_matches(path, [*hook_points, *_submodules(model)], n=1, cutoff=0.5)
+            hint = f"did you mean {nearest[0]!r}?" if nearest else "probes.list_sites(model) names them all"
+            raise ValueError(f"the model has no site {name!r}; {hint}")
+        for key, module in matches.items():
+            found.setdefault(key + suffix, Site(key + suffix, module, suffix, from_pattern=key != path))
+    if not found:
+        raise ValueError("no sites were given")
+    return list(found.values())
+
+
+def find_site(model: nn.Module, name: str) -> Site:
+    """Resolve a name that must stand for exactly one site."""
+    site, *others = find_sites(model, name)
+    if others:
+        raise ValueError(f"{name!r} matches {len(others) + 1} sites, but one is needed here")
+    return site
+
+
+def never_fired(name: str) -> ValueError:
+    return ValueError(f"site {name!r} never fired: the model's forward pass does not reach it")
+
+
+def is_bridge(model: nn.Module) -> bool:
+    return any(kind.__name__ == "TransformerBridge" for kind in type(model).__mro__)
+
+
+def refuse_unfaithful(model: nn.Module, site: Site) -> None:
+    """Refuse a site where an edit would not do what the site's name promises."""
+    instead = None
+    if is_bridge(model):
+        for name, point in model.hook_dict.items():  # type: ignore[union-attr, operator]
+            if point is not site.module:
+                continue
+            if name.endswith("hook_resid_mid"):
+                reason = "on a TransformerBridge it reaches the MLP but not the skip connection"
+                instead = name.replace("hook_resid_mid", "hook_attn_out")
+            elif name.endswith("hook_attn_scores") and _is_native(model):
+                reason = "a native TransformerBridge drops it"
+                instead = name.replace("hook_attn_scores", "hook_pattern")
+    elif site.is_attention and not site.is_hook_point:
+        reason, instead = "the pattern is returned after it has been used", site.name.removesuffix("[1]")
+    if instead:
+        raise ValueError(f"an edit to {site.name!r} is unfaithful: {reason}; edit {instead!r} instead")
+
+
+def _is_native(bridge: Any) -> bool:
+    return type(bridge.original_model).__module__.startswith("transformer_lens.")
+
+
+@contextmanager
+def edit(model: nn.Module, site: str | Mapping[str, Edit], function: Edit | None = None) -> Iterator[None]:
+    """Replace a site's activation by `function(activation)` inside a `with` block, on any model.
+
+        with probes.edit(model, "blocks.0.hook_attn_out", torch.zeros_like):
+            logits = model(tokens)
+
+    `site` is a name, a pattern, or a mapping from those to functions. The function gets a copy, which
+    it may change in place. The model's other hooks stay, and ours are removed whatever happens.
+    """
+    if isinstance(site, str):
+        if function is None:
+            raise ValueError(f"edit needs a function to apply at {site!r}")
+        site = {site: function}
+    silent = set(site)
+
+    def checked(name: str, change: Edit) -> Edit:
+        def apply(activation: Tensor) -> Tensor:
+            silent.discard(name)
+            # Sites can share storage with each other and with the weights.
+            copy = activation.clone()
+            edited = change(copy)
+            if edited is not None and edited.shape != activation.shape:
+                shapes = f"{list(activation.shape)} into {list(edited.shape)}"
+                raise ValueError(f"the edit at {name!r} turned the shape {shapes}")
+            return copy if edited is None else edited.to(activation)
+
+        return apply
+
+    with ExitStack() as stack:
+        for name, change in site.items():
+            # A bridge has several names for one hook point, which must be edited only once.
+            for found in {(id(s.module), s.suffix): s for s in find_sites(model, name)}.values():
+                refuse_unfaithful(model, found)
+                stack.enter_context(found.attached(checked(name, change)))
+        yield
+    if silent:
+        raise never_fired(min(silent))

@@ -1,0 +1,216 @@
+"""Where captured activations are kept: in memory within a budget, and in files for next time or beyond it.
+
+An entry is a folder of raw arrays and a manifest. It is written under a temporary name and renamed
+when it is complete, so a reader sees all of it or nothing.
+"""
+
+import itertools
+import json
+import math
+import os
+import re
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import pandas as pd
+import platformdirs
+import torch
+from filelock import FileLock, Timeout
+from torch import Tensor
+
+from probes.mapped import map_tensor
+
+FORMAT_VERSION = 1
+_MANIFEST = "manifest.json"
+# Only names of these forms are ever deleted, so a store can share a folder with other files.
+_ENTRY, _PARTIAL = re.compile(r"[0-9a-f]{40}"), re.compile(r"partial-[0-9a-f]{32}")
+
+Part = dict[str, Tensor]
+
+
+@dataclass(frozen=True, init=False)
+class Store:
+    """A cache of captured activations.
+
+    Args:
+        folder: by default the variable `PROBES_CACHE`, else `probes` in the user's cache folder.
+        budget: the bytes that one capture may hold in memory or on the GPU. A larger capture is
+            returned as memory-mapped files, which probes read piece by piece.
+        cap: the bytes that the folder may hold. The entries used longest ago go first.
+    """
+
+    folder: Path
+    budget: int
+    cap: int
+
+    def __init__(self, folder: str | Path | None = None, *, budget: float = 2e9, cap: float = 10e9) -> None:
+        for name, size in (("budget", budget), ("cap", cap)):
+            if not isinstance(size, int | float) or not 0 <= size < math.inf:
+                raise ValueError(f"{name} must be a number of bytes, such as 500e6, not {size!r}")
+            object.__setattr__(self, name, int(size))
+        folder = folder or os.environ.get("PROBES_CACHE") or platformdirs.user_cache_dir("probes")
+        object.__setattr__(self, "folder", Path(folder).expanduser())
+
+    def entries(self) -> pd.DataFrame:
+        """What the store holds, the most recently used first."""
+        rows = []
+        for used, size, entry in self._by_last_use():
+            if manifest := _read_manifest(entry):
+                when = pd.Timestamp(used, unit="ns", tz="UTC")
+                rows.append((entry.name, manifest["model"], list(manifest["sites"]), size, when))
+        return pd.DataFrame(rows, columns=["key", "model", "sites", "bytes", "last_used"])
+
+    def clear(self) -> None:
+        """Delete every entry. Tensors that were already returned stay valid."""
+        self._evict(down_to=0)
+
+    def read(self, digest: str, device: torch.device) -> Part | None:
+        """The entry for a digest, or None if it is missing, damaged or in another format."""
+        entry = self.folder / digest
+        try:
+            manifest = _read_manifest(entry)
+            if manifest is None:
+                return None
+            tensors = {}
+            for number, (site, (shape, dtype)) in enumerate(manifest["sites"].items()):
+                with (entry / f"{number}.bin").open("rb") as file:
+                    tensors[site] = map_tensor(file, shape, getattr(torch, dtype))
+        except (OSError, ValueError, RuntimeError, TypeError, AttributeError):
+            return None
+        with suppress(OSError):
+            os.utime(entry)
+        if sum(tensor.nbytes for tensor in tensors.values()) > self.budget:
+            return tensors
+        return {site: tensor.to(device, copy=True) for site, tensor in tensors.items()}
+
+    def collect(
+        self, parts: Iterator[Part], n_rows: int, device: torch.device, digest: str | None, model: str
+    ) -> Part:
+        """Join batches of activations, and keep them under `digest` if there is one and they fit the cap."""
+        first = next(parts)
+        layout = {site: ([n_rows, *x.shape[1:]], x.dtype) for site, x in first.items()}
+        size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout.values())
+        checked = _same_layout(itertools.chain([first], parts), layout)
+        digest = digest if size <= self.cap else None
+
+        if size <= self.budget or device.type == "meta":
+            tensors = _in_memory(checked, layout, device)
+            # The result is already at hand: a full or read-only disk costs only the caching.
+            if digest:
+                with suppress(OSError), self._new_entry(digest, layout, size, model) as files:
+                    _write([tensors], files)
+            return tensors
+        try:
+            with self._new_entry(digest, layout, size, model) as files:
+                _write(checked, files)
+                return {site: map_tensor(files[site], *layout[site]) for site in layout}
+        except OSError as error:
+            raise OSError(
+                error.errno,
+                f"cannot write {size / 1e6:,.0f} MB of activations to {self.folder}: {error.strerror}; "
+                "capture fewer sites or positions, raise the budget, or choose another folder",
+            ) from None
+
+    @contextmanager
+    def _new_entry(
+        self, digest: str | None, layout: dict[str, Any], size: int, model: str
+    ) -> Iterator[dict[str, BinaryIO]]:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as stack:
+            if digest is None:
+                yield {site: stack.enter_context(tempfile.TemporaryFile(dir=self.folder)) for site in layout}
+                return
+            self._evict(down_to=self.cap - size)
+            partial = self.folder / f"partial-{uuid.uuid4().hex}"
+            lock = partial.with_suffix(".lock")
+            stack.callback(lock.unlink, missing_ok=True)
+            # The lock dies with its process, which tells a killed writer from a slow one.
+            stack.enter_context(FileLock(lock))
+            stack.callback(shutil.rmtree, partial, ignore_errors=True)
+            partial.mkdir()
+            with ExitStack() as files:
+                paths = {site: partial / f"{number}.bin" for number, site in enumerate(layout)}
+                yield {site: files.enter_context(path.open("w+b")) for site, path in paths.items()}
+            sites = {
+                site: (shape, str(dtype).removeprefix("torch.")) for site, (shape, dtype) in layout.items()
+            }
+            manifest = {"format_version": FORMAT_VERSION, "model": model, "sites": sites}
+            (partial / _MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
+            # An entry that is there by now is damaged, or another writer's copy of the same values.
+            self._discard(self.folder / digest)
+            with suppress(OSError):
+                partial.rename(self.folder / digest)
+
+    def _by_last_use(self) -> list[tuple[int, int, Path]]:
+        found = []
+        for entry in self._children(_ENTRY):
+            with suppress(OSError), os.scandir(entry) as files:
+                sizes = {file.name: file.stat().st_size for file in files}
+                if sizes.pop(_MANIFEST, None) is not None and "0.bin" in sizes:
+                    found.append((entry.stat().st_mtime_ns, sum(sizes.values()), entry))
+        return sorted(found, reverse=True)
+
+    def _children(self, form: re.Pattern[str]) -> list[Path]:
+        return [path for path in self.folder.glob("*") if form.fullmatch(path.name)]
+
+    def _evict(self, down_to: int) -> None:
+        for partial in self._children(_PARTIAL):
+            lock = partial.with_suffix(".lock")
+            with suppress(Timeout):
+                with FileLock(lock, timeout=0):
+                    shutil.rmtree(partial, ignore_errors=True)
+                lock.unlink(missing_ok=True)
+        total = 0
+        for _, size, entry in self._by_last_use():
+            total += size
+            if total > down_to:
+                self._discard(entry)
+
+    def _discard(self, entry: Path) -> None:
+        """Rename first, so that being killed halfway leaves no half-deleted entry."""
+        with suppress(OSError):
+            shutil.rmtree(entry.rename(self.folder / f"partial-{uuid.uuid4().hex}"))
+
+
+def _read_manifest(entry: Path) -> dict[str, Any] | None:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        manifest = json.loads((entry / _MANIFEST).read_text(encoding="utf-8"))
+        if manifest["format_version"] == FORMAT_VERSION and manifest["sites"] and "model" in manifest:
+            return manifest
+    return None
+
+
+def _same_layout(parts: Iterable[Part], layout: dict[str, Any]) -> Iterator[Part]:
+    for part in parts:
+        for site, (shape, dtype) in layout.items():
+            if site not in part or list(part[site].shape[1:]) != shape[1:] or part[site].dtype != dtype:
+                raise ValueError(f"site {site!r} changes its shape from one batch to the next")
+        yield part
+
+
+def _in_memory(parts: Iterable[Part], layout: dict[str, Any], device: torch.device) -> Part:
+    tensors = {
+        site: torch.empty(shape, dtype=dtype, device=device) for site, (shape, dtype) in layout.items()
+    }
+    start = 0
+    for part in parts:
+        for site, values in part.items():
+            tensors[site][start : start + len(values)] = values
+        start += len(values)
+    return tensors
+
+
+def _write(parts: Iterable[Part], files: dict[str, BinaryIO]) -> None:
+    # Ordinary writes report a full disk as an error, where writing through a map would kill the process.
+    for part in parts:
+        for site, values in part.items():
+            for piece in values.reshape(-1).split(2**24):
+                files[site].write(piece.cpu().contiguous().view(torch.uint8).numpy().data)
+    for file in files.values():
+        file.flush()

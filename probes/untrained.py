@@ -1,0 +1,26 @@
+"""The control that tells what training taught a model from what its architecture gives for free."""
+
+import copy
+from typing import TypeVar
+
+import torch
+from torch import nn
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def untrained_copy(model: Model, seed: int = 0) -> Model:
+    """A copy of any model in which the entries of each weight tensor are shuffled.
+
+    This keeps every layer's scale and destroys what it has learned, with no need to know how the
+    model was initialised. Buffers are unchanged.
+    """
+    if any(getattr(module, "fwd_hooks", None) for module in model.modules()):
+        raise ValueError("the model has hooks attached, which its copy would share; remove them first")
+    twin = copy.deepcopy(model)
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for weight in twin.parameters():
+            order = torch.randperm(weight.numel(), generator=generator).to(weight.device)
+            weight.copy_(weight.flatten()[order].view_as(weight))
+    return twin
