@@ -1,0 +1,44 @@
+"""Timing two ways of doing one piece of work."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Whoever makes one has checked that `ours` and `peer` compute the same thing."""
+
+    work: str
+    peer_name: str
+    ours: Callable[[], object]
+    peer: Callable[[], object]
+    reach: float
+    """The ratio that must be met on two cores."""
+    flops: float | None = None
+    """Matrix-multiply operations in one call of `ours`, if that is what bounds it."""
+
+    def seconds(self, device: torch.device, rounds: int = 7) -> tuple[float, float]:
+        """Median time of ours and of the peer. They take turns, so that a busy machine slows both."""
+        timers = [timer(self.ours, device), timer(self.peer, device)]
+        ours, peer = zip(*([time_it() for time_it in timers] for _ in range(rounds)), strict=True)
+        return statistics.median(ours), statistics.median(peer)
+
+
+def timer(work: Callable[[], object], device: torch.device) -> Callable[[], float]:
+    """Warm `work` up, and return a function that times enough calls of it to fill a third of a second."""
+
+    def time_calls(calls: int) -> float:
+        started = time.perf_counter()
+        for _ in range(calls):
+            work()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        return (time.perf_counter() - started) / calls
+
+    time_calls(1)
+    calls = max(1, round(1 / 3 / time_calls(1)))
+    return lambda: time_calls(calls)

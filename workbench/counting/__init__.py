@@ -1,0 +1,5 @@
+"""Contextual counting."""
+
+from workbench.counting.task import Counting
+
+__all__ = ["Counting"]

@@ -1,0 +1,36 @@
+"""What `device="auto"` means."""
+
+import platform
+
+import torch
+
+from workbench.errors import InputError
+
+Device = str | torch.device
+
+
+def resolve_device(device: Device = "auto", dtype: torch.dtype = torch.float32) -> torch.device:
+    """CUDA, else MPS (which has no float64), else the CPU. A named device must exist."""
+    has_mps = torch.backends.mps.is_available() and dtype != torch.float64
+    if device == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu")
+    try:
+        named = torch.device(device)
+    except RuntimeError:
+        named = None
+    if named is None or named.type not in ("cpu", "cuda", "mps", "meta"):
+        raise InputError(f"unknown device {device!r}; choose from: auto, cpu, cuda, cuda:N, mps")
+    if named.type == "cuda" and (named.index or 0) >= torch.cuda.device_count():
+        raise InputError(
+            f"device '{named}' is not available: torch sees {torch.cuda.device_count()} CUDA devices"
+        )
+    if named.type == "mps" and not has_mps:
+        raise InputError(f"device 'mps' is not available for {dtype}")
+    return named
+
+
+def describe_device(device: torch.device) -> str:
+    """The hardware in a few words, for the record of a run."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{platform.machine()} {device.type.upper()}"

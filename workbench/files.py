@@ -1,0 +1,89 @@
+"""Writing files so that a kill never leaves half of one, and reading their format version."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from workbench.errors import InputError
+
+
+def _temporary(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+
+
+def write_file(path: Path, content: bytes | str) -> None:
+    """Replace a file in one step."""
+    temporary = _temporary(path)
+    try:
+        with temporary.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_file(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
+
+
+def csv_text(table: pd.DataFrame) -> str:
+    """A table as CSV, with an apostrophe before any text that a spreadsheet would run as a formula."""
+
+    def inert(cell: Any) -> Any:
+        return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
+
+    text = table.select_dtypes(exclude=["number", "bool"]).columns
+    table = table.copy()
+    table[text] = table[text].astype(object).map(inert)
+    return table.rename(columns=inert).to_csv(index=False, float_format="%.6g", lineterminator="\n")
+
+
+@contextmanager
+def new_folder(path: Path) -> Iterator[Path]:
+    """Fill a folder under a temporary name. It takes its own, which must be free or empty, when complete."""
+    path = path.resolve()
+    temporary = _temporary(path)
+    temporary.mkdir(parents=True)
+    try:
+        yield temporary
+        temporary.replace(path)
+    finally:
+        shutil.rmtree(temporary, ignore_errors=True)
+
+
+def require_own_folder(path: Path, marker: str, what: str) -> bool:
+    """Whether `path` holds our `marker` file. If it holds only other things, refuse to write there."""
+    if path.exists() and not path.is_dir():
+        raise InputError(f"{path} is a file, and {what} needs a folder")
+    if (path / marker).is_file():
+        return True
+    if path.exists() and any(path.iterdir()):
+        raise InputError(f"{path} holds something other than {what}; choose a new or empty folder")
+    return False
+
+
+def read_versioned(path: Path, what: str, newest: int) -> dict[str, Any]:
+    """A JSON object whose `format_version` this release can read."""
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise InputError(f"{path.parent} is not {what}: it has no {path.name}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged: {error}") from None
+    version = content.get("format_version") if isinstance(content, dict) else None
+    if not isinstance(version, int):
+        raise InputError(f"{path.parent} is not {what}: its {path.name} has no format_version")
+    if version > newest:
+        raise InputError(
+            f"{path} has format version {version}, and this release reads up to {newest}: upgrade"
+        )
+    return dict(content)

@@ -1,0 +1,112 @@
+"""What studies produce and the report renders."""
+
+import operator
+from dataclasses import dataclass
+from typing import Literal
+
+import pandas as pd
+import plotly.graph_objects as go
+
+Verdict = Literal["reproduced", "partly", "not reproduced"]
+_RELATIONS = {"≥": operator.ge, "≤": operator.le, ">": operator.gt, "<": operator.lt}
+
+
+@dataclass(frozen=True)
+class Check:
+    """A measurement and the bar it must clear, such as `Check("Best accuracy", 0.97, "≥", 0.9)`."""
+
+    quantity: str
+    value: float
+    relation: Literal["≥", "≤", ">", "<"]
+    threshold: float
+    format: str = ".1%"
+
+    @property
+    def passed(self) -> bool:
+        return bool(_RELATIONS[self.relation](self.value, self.threshold))
+
+    @property
+    def measured(self) -> str:
+        return f"{self.value:{self.format}}"
+
+    @property
+    def rule(self) -> str:
+        return f"{self.relation} {self.threshold:{self.format}}"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A claim and its test: reproduced if every check passes, partly if some do, otherwise not."""
+
+    claim: str
+    checks: tuple[Check, ...]
+    published: str | None = None
+    """The published figure, if there is one."""
+    ours: bool = False
+    """The claim is this project's own, and not the paper's."""
+
+    def __post_init__(self) -> None:
+        if not self.checks:
+            raise ValueError(f"the finding {self.claim!r} has no check to compute a verdict from")
+
+    @property
+    def measured(self) -> str:
+        return "; ".join(f"{check.quantity}: {check.measured}" for check in self.checks)
+
+    @property
+    def verdict(self) -> Verdict:
+        passed = [check.passed for check in self.checks]
+        return "reproduced" if all(passed) else "partly" if any(passed) else "not reproduced"
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A plot and the numbers behind it, which the bundle holds as `STUDY-NAME.csv`."""
+
+    name: str
+    plot: go.Figure
+    data: pd.DataFrame
+    caption: str
+    recorded_by: str | None = None
+    """The command that recorded the numbers. None means that they were computed for this report."""
+
+
+@dataclass(frozen=True)
+class Table:
+    """A small table, shown as it is: format its cells first."""
+
+    name: str
+    data: pd.DataFrame
+    caption: str
+    recorded_by: str | None = None
+
+
+@dataclass(frozen=True)
+class Listing:
+    """Preformatted text, such as a formula or a program."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Section:
+    """Items in reading order. A string is a paragraph of plain text, in which `backticks` mark code."""
+
+    title: str
+    items: tuple[str | Finding | Figure | Table | Listing, ...]
+
+
+@dataclass(frozen=True)
+class Chapter:
+    """One page of the report. `summary` says what was found, and also stands on the front page."""
+
+    study: str
+    title: str
+    summary: str
+    sections: tuple[Section, ...]
+    source: str = ""
+    """The work that the chapter tests: authors, title and where it appeared."""
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [item for section in self.sections for item in section.items if isinstance(item, Finding)]

@@ -1,0 +1,1 @@
+"""Hooked models, and the builder that sets their weights by hand."""

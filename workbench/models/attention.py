@@ -1,0 +1,156 @@
+"""Attention, by four routes that compute the same thing: explicit, fused, by token type, and cross."""
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float, Int
+from torch import Tensor, nn
+
+from workbench.models import positions
+from workbench.models.base import Site, any_hooked, parameter
+from workbench.models.config import StackConfig
+from workbench.models.past import Past
+
+Stream = Float[Tensor, "batch pos d_model"]
+Heads = Float[Tensor, "batch pos head d_head"]
+KeyMask = Bool[Tensor, "batch key"] | None
+
+
+class Attention(nn.Module):
+    """The classic weights and hook points."""
+
+    def __init__(self, cfg: StackConfig) -> None:
+        super().__init__()
+        self.cfg = cfg
+        self.W_Q, self.W_K, self.W_V = (parameter(cfg.n_heads, cfg.d_model, cfg.d_head) for _ in range(3))
+        self.b_Q, self.b_K, self.b_V = (parameter(cfg.n_heads, cfg.d_head) for _ in range(3))
+        self.W_O, self.b_O = parameter(cfg.n_heads, cfg.d_head, cfg.d_model), parameter(cfg.d_model)
+        self.hook_q, self.hook_k, self.hook_v = Site(), Site(), Site()
+        self.hook_attn_scores, self.hook_pattern = Site(), Site()
+        self.hook_z, self.hook_result = Site(), Site()
+
+    def _pattern(
+        self, scores: Float[Tensor, "batch head query key"]
+    ) -> Float[Tensor, "batch head query key"]:
+        if not self.hook_attn_scores.hooked:
+            return self.hook_pattern(scores.softmax(-1))
+        scores = self.hook_attn_scores(scores)
+        # A hook may hide every key from a query, which then attends to nothing, as it does upstream.
+        blind = scores.isneginf().all(-1, keepdim=True)
+        return self.hook_pattern(scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0))
+
+    def _output(self, z: Heads) -> Stream:
+        z = self.hook_z(z)
+        if self.hook_result.hooked:
+            return self.hook_result(torch.einsum("bphd,hdm->bphm", z, self.W_O)).sum(2) + self.b_O
+        return F.linear(z.flatten(2), self.W_O.flatten(0, 1).T, self.b_O)
+
+
+def project(
+    x: Float[Tensor, "*rows d_model"],
+    W: Float[Tensor, "head d_model d_head"],
+    b: Float[Tensor, "head d_head"],
+) -> Float[Tensor, "*rows head d_head"]:
+    """All heads' queries, keys or values in one matrix product."""
+    return F.linear(x, W.transpose(1, 2).flatten(0, 1), b.flatten()).unflatten(-1, b.shape)
+
+
+class SelfAttention(Attention):
+    def __init__(self, cfg: StackConfig, layer: int) -> None:
+        super().__init__(cfg)
+        self.layer = layer
+        if cfg.positions == "rotary":
+            self.hook_rot_q, self.hook_rot_k = Site(), Site()
+        if cfg.positions == "window":
+            self.b_window = parameter(cfg.n_heads, 3)
+
+    def forward(self, x: Stream, mask: KeyMask = None, past: Past | None = None) -> Stream:
+        q = self.hook_q(project(x, self.W_Q, self.b_Q))
+        k = self.hook_k(project(x, self.W_K, self.b_K))
+        v = self.hook_v(project(x, self.W_V, self.b_V))
+        if self.cfg.positions == "rotary":
+            start = 0 if past is None else past.position
+            q, k = self.hook_rot_q(positions.rotate(q, start)), self.hook_rot_k(positions.rotate(k, start))
+        if past is not None:
+            k, v = past.extend(self.layer, k, v)
+        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+
+        scale = 1 / self.cfg.attn_scale
+        if self.hook_attn_scores.hooked or self.hook_pattern.hooked:
+            z = self._pattern((q * scale) @ k.mT + self._bias(q, k, mask)) @ v
+        elif (
+            mask is None and self.cfg.window is None and self.cfg.positions != "alibi" and q.shape == k.shape
+        ):
+            z = F.scaled_dot_product_attention(q, k, v, is_causal=self.cfg.causal, scale=scale)
+        else:
+            z = F.scaled_dot_product_attention(q, k, v, attn_mask=self._bias(q, k, mask), scale=scale)
+        return self._output(z.transpose(1, 2))
+
+    def by_token_type(
+        self, types: Float[Tensor, "vocab d_model"], one_hot: Float[Tensor, "batch pos vocab"]
+    ) -> Stream:
+        """Causal attention in linear time, for inputs that depend on the token alone.
+
+        A score then depends only on the two token types, so the attention on type v is
+        (number of v so far) × exp(score), normalised. `types` holds each type's input.
+        """
+        q, k, v = (project(types, W, b) for W, b in self._projections())
+        table = torch.einsum("qhd,khd->hkq", q, k) / self.cfg.attn_scale
+        # Positions go last, where the CPU can vectorise over them; the vocabulary is too short for that.
+        current = one_hot.permute(2, 0, 1).contiguous()
+        log_counts = current.cumsum(-1).flatten(1).log()
+        scores = (table @ current.flatten(1)).masked_fill(log_counts.isneginf(), -torch.inf)
+        # Subtracting the top score first keeps large scores from rounding the counts away.
+        shares = (scores - scores.detach().amax(1, keepdim=True) + log_counts).softmax(1)
+        if any_hooked(self.hook_z, self.hook_result):
+            return self._output(torch.einsum("hkn,khd->nhd", shares, v).unflatten(0, one_hot.shape[:2]))
+        writes = torch.einsum("khd,hdm->mhk", v, self.W_O).flatten(1)
+        return F.linear(shares.flatten(0, 1).T, writes, self.b_O).unflatten(0, one_hot.shape[:2])
+
+    def watched(self) -> bool:
+        """Whether a hook needs something that `by_token_type` never computes."""
+        sites = self.hook_q, self.hook_k, self.hook_v, self.hook_attn_scores, self.hook_pattern
+        return bool(self._forward_hooks or self._forward_pre_hooks or self._backward_hooks) or any_hooked(
+            *sites
+        )
+
+    def _projections(self) -> tuple[tuple[Tensor, Tensor], ...]:
+        return (self.W_Q, self.b_Q), (self.W_K, self.b_K), (self.W_V, self.b_V)
+
+    def _bias(self, q: Tensor, k: Tensor, mask: KeyMask) -> Float[Tensor, "_batch _head query key"]:
+        """What position adds to the scores: -inf on keys that a query may not see."""
+        cfg, keys = self.cfg, torch.arange(k.shape[2], device=q.device)
+        distance: Int[Tensor, "query key"] = keys[-q.shape[2] :, None] - keys
+        visible = distance >= 0 if cfg.causal else torch.ones_like(distance, dtype=torch.bool)
+        if cfg.window is not None:
+            visible = visible & (distance.abs() < cfg.window)
+        if mask is not None:
+            # Padding sees itself, so that no row of the softmax is empty.
+            visible = visible & (mask[:, None, None] | (distance == 0))
+        if cfg.positions == "alibi":
+            bias = positions.alibi(distance, cfg.n_heads, cfg.alibi_slope, q.dtype)
+        elif cfg.positions == "window" and cfg.window is not None:
+            bias = self.b_window[:, positions.window_role(distance, cfg.window)].to(q.dtype)
+        else:
+            bias = torch.zeros(1, 1, 1, dtype=q.dtype, device=q.device)
+        return torch.where(visible, bias[None], -torch.inf)
+
+
+class CrossAttention(Attention):
+    def forward(self, x: Stream, mask: KeyMask, memory: Float[Tensor, "batch key d_model"]) -> Stream:
+        q = self.hook_q(project(x, self.W_Q, self.b_Q)) / self.cfg.attn_scale
+        # Queries are few and keys are many, so W_K and W_V act on the queries' side unless a hook looks.
+        if self.hook_k.hooked:
+            scores = torch.einsum("bqhd,bkhd->bhqk", q, self.hook_k(project(memory, self.W_K, self.b_K)))
+        else:
+            scores = torch.einsum("bhqm,bkm->bhqk", torch.einsum("bqhd,hmd->bhqm", q, self.W_K), memory)
+            scores = scores + torch.einsum("bqhd,hd->bhq", q, self.b_K)[..., None]
+        pattern = self._pattern(
+            scores if mask is None else scores.masked_fill(~mask[:, None, None], -torch.inf)
+        )
+        if self.hook_v.hooked:
+            z = torch.einsum("bhqk,bkhd->bqhd", pattern, self.hook_v(project(memory, self.W_V, self.b_V)))
+        else:
+            z = torch.einsum("bhqm,hmd->bqhd", torch.einsum("bhqk,bkm->bhqm", pattern, memory), self.W_V)
+            # An edited pattern need not sum to one.
+            z = z + pattern.sum(-1).mT[..., None] * self.b_V
+        return self._output(z)

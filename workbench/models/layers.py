@@ -1,0 +1,122 @@
+"""The parts of a transformer other than attention, and the block that joins them."""
+
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from workbench.errors import InputError
+from workbench.models.attention import CrossAttention, SelfAttention, Stream
+from workbench.models.base import Site, parameter
+from workbench.models.config import StackConfig
+
+EPSILON = 1e-5
+SMALL_VOCABULARY = 64
+ACTIVATIONS: dict[str, Any] = {
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_new": partial(F.gelu, approximate="tanh"),
+}
+
+
+class Embed(nn.Module):
+    def __init__(self, d_vocab: int, d_model: int) -> None:
+        super().__init__()
+        self.W_E = parameter(d_vocab, d_model)
+
+    def forward(self, tokens: Int[Tensor, "*rows"]) -> Float[Tensor, "*rows d_model"]:
+        # With few rows, the gradient of a matrix product is far cheaper than that of a lookup.
+        if torch.is_grad_enabled() and len(self.W_E) <= SMALL_VOCABULARY:
+            return self.one_hot(tokens) @ self.W_E
+        return _look_up(tokens, self.W_E)
+
+    def one_hot(self, tokens: Int[Tensor, "*rows"]) -> Float[Tensor, "*rows vocab"]:
+        return _look_up(tokens, torch.eye(len(self.W_E), dtype=self.W_E.dtype, device=self.W_E.device))
+
+
+def _look_up(tokens: Tensor, table: Tensor) -> Tensor:
+    try:
+        return F.embedding(tokens, table)
+    except IndexError:
+        raise InputError(f"a token is outside the model's vocabulary, 0 to {len(table) - 1}") from None
+
+
+class PosEmbed(nn.Module):
+    def __init__(self, n_ctx: int, d_model: int) -> None:
+        super().__init__()
+        self.W_pos = parameter(n_ctx, d_model)
+
+    def forward(self, start: int, stop: int) -> Float[Tensor, "pos d_model"]:
+        if stop > len(self.W_pos):
+            raise InputError(f"the input has {stop} positions, and the model learned only {len(self.W_pos)}")
+        return self.W_pos[start:stop]
+
+
+class Unembed(nn.Module):
+    def __init__(self, d_model: int, d_vocab_out: int) -> None:
+        super().__init__()
+        self.W_U, self.b_U = parameter(d_model, d_vocab_out), parameter(d_vocab_out)
+
+    def forward(self, x: Float[Tensor, "*rows d_model"]) -> Float[Tensor, "*rows classes"]:
+        return F.linear(x, self.W_U.T, self.b_U)
+
+
+class Norm(nn.Module):
+    """Layer norm without parameters: a gain and bias would fold into the next matrix, and mislead attribution."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.hook_scale, self.hook_normalized = Site(), Site()
+
+    def forward(self, x: Float[Tensor, "*rows d_model"]) -> Float[Tensor, "*rows d_model"]:
+        if not self.hook_scale.hooked:
+            return self.hook_normalized(F.layer_norm(x, x.shape[-1:], eps=EPSILON))
+        x = x - x.mean(-1, keepdim=True)
+        return self.hook_normalized(x / self.hook_scale((x.square().mean(-1, keepdim=True) + EPSILON).sqrt()))
+
+
+def norm(cfg: StackConfig) -> nn.Module:
+    return Norm() if cfg.norm else nn.Identity()
+
+
+class MLP(nn.Module):
+    def __init__(self, cfg: StackConfig) -> None:
+        super().__init__()
+        self.W_in, self.b_in = parameter(cfg.d_model, cfg.d_mlp), parameter(cfg.d_mlp)
+        self.W_out, self.b_out = parameter(cfg.d_mlp, cfg.d_model), parameter(cfg.d_model)
+        self.hook_pre, self.hook_post = Site(), Site()
+        self.act_fn = ACTIVATIONS[cfg.act_fn]
+
+    def forward(self, x: Float[Tensor, "*rows d_model"]) -> Float[Tensor, "*rows d_model"]:
+        pre = self.hook_pre(F.linear(x, self.W_in.T, self.b_in))
+        return F.linear(self.hook_post(self.act_fn(pre)), self.W_out.T, self.b_out)
+
+
+class Block(nn.Module):
+    """Attention, then an optional MLP. Cross-attention takes the `attn` slot, where upstream's tools look."""
+
+    hook_out_is_single_residual_stream = True
+
+    def __init__(self, cfg: StackConfig, attn: SelfAttention | CrossAttention) -> None:
+        super().__init__()
+        self.hook_resid_pre = Site()
+        self.ln1, self.attn, self.hook_attn_out = norm(cfg), attn, Site()
+        self.attn_only = cfg.attn_only
+        if not cfg.attn_only:
+            self.hook_resid_mid = Site()
+            self.ln2, self.mlp, self.hook_mlp_out = norm(cfg), MLP(cfg), Site()
+        self.hook_resid_post = Site()
+
+    def forward(self, resid: Stream, *context: Any, attn_out: Stream | None = None) -> Stream:
+        """`context` goes to the attention layer, unless its output is known already."""
+        resid = self.hook_resid_pre(resid)
+        if attn_out is None:
+            attn_out = self.attn(self.ln1(resid), *context)
+        resid = resid + self.hook_attn_out(attn_out)
+        if not self.attn_only:
+            resid = self.hook_resid_mid(resid)
+            resid = resid + self.hook_mlp_out(self.mlp(self.ln2(resid)))
+        return self.hook_resid_post(resid)

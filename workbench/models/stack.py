@@ -1,0 +1,121 @@
+"""A stack of blocks on one residual stream: a whole transformer, an encoder or a decoder."""
+
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from workbench.errors import InputError
+from workbench.models.attention import CrossAttention, KeyMask, SelfAttention, Stream
+from workbench.models.base import Configured, Site, any_hooked
+from workbench.models.config import TransformerConfig
+from workbench.models.layers import Block, Embed, PosEmbed, Unembed, norm
+from workbench.models.past import Past
+from workbench.models.positions import sinusoidal
+
+BY_TYPE_VOCABULARY = 32
+
+
+class Stack(Configured):
+    cfg: TransformerConfig
+    unembed: Unembed
+
+    def add_layers(self, cfg: TransformerConfig, cross: bool = False) -> None:
+        self.cfg = cfg
+        self.subspaces: dict[str, slice] = {}
+        """Where each named variable lives in the residual stream. Only hand-built models have any."""
+        self.embed, self.hook_embed = Embed(cfg.d_vocab, cfg.d_model), Site()
+        if cfg.positions == "learned":
+            self.pos_embed = PosEmbed(cfg.n_ctx, cfg.d_model)
+        if cfg.positions in ("learned", "sinusoidal"):
+            self.hook_pos_embed = Site()
+        layers = [
+            CrossAttention(cfg) if cross else SelfAttention(cfg, layer) for layer in range(cfg.n_layers)
+        ]
+        self.blocks: Any = nn.ModuleList(Block(cfg, attn) for attn in layers)
+        self.ln_final = norm(cfg)
+
+    def residual(
+        self,
+        inputs: Tensor,
+        mask: KeyMask = None,
+        start_at_layer: int | None = None,
+        stop_at_layer: int | None = None,
+        past: Past | None = None,
+    ) -> Stream:
+        """Run self-attention blocks on tokens, or on a residual stream if `start_at_layer` is given."""
+        if past is not None and (mask is not None or not self.cfg.causal):
+            raise InputError("only a causal model can continue from a past, and it takes no mask then")
+        device = self.W_E.device
+        inputs, mask = inputs.to(device), None if mask is None else mask.to(device, torch.bool)
+        blocks = list(self.blocks)[start_at_layer:stop_at_layer]
+        resid = inputs
+        if start_at_layer is None:
+            tokens = _as_tokens(inputs)
+            resid = self._embed(tokens, 0 if past is None else past.position)
+            if blocks and mask is None and past is None and self._first_layer_sees_types_alone():
+                first = blocks.pop(0)
+                attn_out = first.attn.by_token_type(first.ln1(self.W_E), self.embed.one_hot(tokens))
+                resid = first(resid, attn_out=attn_out)
+        for block in blocks:
+            resid = block(resid, mask, past)
+        if past is not None:
+            past.position += resid.shape[1]
+        return resid
+
+    def _embed(self, tokens: Int[Tensor, "batch pos"], start: int) -> Stream:
+        resid, stop = self.hook_embed(self.embed(tokens)), start + tokens.shape[1]
+        if self.cfg.positions == "learned":
+            code = self.pos_embed(start, stop)
+        elif self.cfg.positions == "sinusoidal":
+            code = sinusoidal(torch.arange(start, stop, device=resid.device), self.cfg.d_model, resid.dtype)
+        else:
+            return resid
+        return resid + self.hook_pos_embed(code.expand_as(resid))
+
+    def _first_layer_sees_types_alone(self) -> bool:
+        cfg, first = self.cfg, self.blocks[0]
+        plain = cfg.causal and cfg.positions == "none" and cfg.window is None
+        if not plain or cfg.d_vocab > BY_TYPE_VOCABULARY or first._forward_pre_hooks or first.attn.watched():
+            return False
+        return not any_hooked(self.embed, self.hook_embed, first.hook_resid_pre, first.ln1)
+
+    # The rest is what TransformerLens's cache and analysis tools ask of a model.
+    @property
+    def W_E(self) -> Float[Tensor, "vocab d_model"]:
+        return self.embed.W_E
+
+    @property
+    def W_U(self) -> Float[Tensor, "d_model classes"]:
+        return self.unembed.W_U
+
+    @property
+    def b_U(self) -> Float[Tensor, " classes"]:
+        return self.unembed.b_U
+
+    def tokens_to_residual_directions(self, tokens: int | Tensor) -> Float[Tensor, "... d_model"]:
+        """The direction that raises each given output class."""
+        classes = torch.as_tensor(tokens, device=self.W_U.device)
+        return self.W_U.T[classes.reshape(()) if classes.numel() == 1 else classes]
+
+    def accumulated_bias(
+        self, layer: int, mlp_input: bool = False, include_mlp_biases: bool = True
+    ) -> Float[Tensor, " d_model"]:
+        """The sum of the output biases before a layer, or before its MLP."""
+        biases = [block.attn.b_O for block in self.blocks[: layer + mlp_input]]
+        if include_mlp_biases and not self.cfg.attn_only:
+            biases += [block.mlp.b_out for block in self.blocks[:layer]]
+        return sum(biases, torch.zeros_like(self.W_E[0]))
+
+    def to_tokens(self, tokens: Any, **_: Any) -> Int[Tensor, "batch pos"]:
+        """Token numbers as a batch. These models have no tokenizer: `task.encode` reads text."""
+        return _as_tokens(torch.as_tensor(tokens, device=self.W_E.device))
+
+
+def _as_tokens(tokens: Tensor) -> Int[Tensor, "batch pos"]:
+    if tokens.is_floating_point() or tokens.ndim not in (1, 2) or tokens.numel() == 0:
+        raise InputError(
+            f"tokens must be integers of shape [batch, pos], not {tokens.dtype} {list(tokens.shape)}"
+        )
+    return (tokens if tokens.ndim == 2 else tokens[None]).long()

@@ -1,0 +1,105 @@
+"""The table of studies, and the entry points that dispatch on it. A study is imported when first used.
+
+A study's folder offers what applies to it, under these names:
+
+    task.TASK                        its `Task` class
+    chapter.chapter()                its page of the report
+    chapter.run_chapter(run)         a page on a user's run
+    diagnosis.diagnose(model, task)  a result with `.mechanism` and `.to_json()`
+    diagnosis.measure(model, task)   a dict of extra columns for sweep tables
+    command.main(arguments)          its own command, if the table names one
+"""
+
+from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from workbench.errors import InputError, unknown
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from torch import nn
+
+    from workbench.devices import Device
+    from workbench.task import Task
+    from workbench.training.runs import Run
+
+
+@dataclass(frozen=True)
+class Study:
+    name: str
+    task: str | None = None
+    command: tuple[str, str] | None = None
+    """The name and help line of its command."""
+
+    def part(self, module: str, name: str) -> Any:
+        """One of the things that a study may offer, or None."""
+        path = f"workbench.{self.name}.{module}"
+        return getattr(import_module(path), name, None) if find_spec(path) else None
+
+
+STUDIES = {
+    study.name: study
+    for study in (
+        Study("counting", task="counting"),
+        Study("automata", task="automaton", command=("automaton", "print an automaton's algebra")),
+        Study("rasp", task="rasp"),
+        Study("turing", command=("turing", "run a Turing machine on a transformer")),
+        Study("binding", task="binding"),
+    )
+}
+BY_TASK = {study.task: study for study in STUDIES.values() if study.task}
+
+
+def task_type(kind: str) -> "type[Task]":
+    if kind not in BY_TASK:
+        raise unknown("task", kind, BY_TASK)
+    found: type[Task] = BY_TASK[kind].part("task", "TASK")
+    return found
+
+
+def load(run: str | Path, task: "Task | type[Task] | None" = None, device: "Device" = "auto") -> "Run":
+    """Open a run folder or a shipped run. For a task of your own, pass it or its class as `task`."""
+    from workbench.shipped import run_folder
+    from workbench.training.record import Record
+
+    kind = Record.read(run_folder(run)).task_kind
+    if task is None and kind not in BY_TASK:
+        raise InputError(
+            f"{run} was trained on {kind!r}, which is not built in: pass it as load(run, task=...)"
+        )
+    from workbench.training.runs import load_run
+
+    return load_run(run, task or task_type(kind), device)
+
+
+def zoo() -> "pd.DataFrame":
+    """The shipped runs, with their accuracy and the command that made each."""
+    import pandas as pd
+
+    from workbench.shipped import DATA, shipped_names
+    from workbench.training.record import Record
+
+    records = {name: Record.read(DATA / "runs" / name) for name in shipped_names()}
+    rows = [
+        (name, BY_TASK[r.task_kind].name, r.accuracy, r.task["length"], r.model["kind"], r.command, r.note)
+        for name, r in records.items()
+    ]
+    return pd.DataFrame(rows, columns=["name", "study", "accuracy", "length", "model", "command", "note"])
+
+
+def diagnose(model: "nn.Module", task: "Task") -> Any:
+    """Name the algorithm that a model uses on a task, with the evidence and a forecast of its failures.
+
+    The model is one of ours, or a TransformerLens model that converts to one.
+    """
+    from workbench.models.conversion import as_workbench
+
+    method = BY_TASK[task.kind].part("diagnosis", "diagnose") if task.kind in BY_TASK else None
+    if method is None:
+        raise InputError(
+            f"there is no diagnosis for {type(task).__name__} tasks; `probes` works on any model"
+        )
+    return method(as_workbench(model), task)
