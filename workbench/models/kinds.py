@@ -6,11 +6,14 @@ from typing import Any
 from workbench.errors import unknown
 from workbench.models.base import ModelConfig
 from workbench.models.config import EncoderDecoderConfig, TransformerConfig
+from workbench.models.gru import GRUConfig, GRUEncoderDecoderConfig
 from workbench.task import Task
 
 CONFIGS: dict[str, type[ModelConfig]] = {
     "transformer": TransformerConfig,
     "encoder-decoder": EncoderDecoderConfig,
+    "gru": GRUConfig,
+    "gru-encoder-decoder": GRUEncoderDecoderConfig,
 }
 
 
