@@ -9,35 +9,83 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from probes import theme
     from probes.activations import Activations, capture
+    from probes.attention.circuits import TokenTable, ov_table, qk_table
+    from probes.attention.patterns import AttentionPattern, RoleAttention, attention_pattern, role_attention
+    from probes.attention.roles import attention_by_role
+    from probes.attention.sinks import Sinks, ablate_roles, attention_sinks
+    from probes.attention.values import ValueDecomposition, value_decomposition
+    from probes.causal.ablation import ablate, ablate_heads
+    from probes.causal.effects import Effect
+    from probes.causal.erasure import erase, fit_eraser
+    from probes.causal.patching import Patching, patch, patch_sweep
+    from probes.causal.subspaces import random_subspace, steer, swap_subspace
+    from probes.hooks.sites import edit, list_sites
+    from probes.linear.estimator import ProbeClassifier, ProbeRegressor
     from probes.linear.probing import linear_probe, probe_all
     from probes.linear.results import Probe, ProbeTable
     from probes.result import Result
-    from probes.sites import edit, list_sites
-    from probes.store import Store
+    from probes.storage.store import Store
     from probes.untrained import untrained_copy
 
 __all__ = [
     "Activations",
+    "AttentionPattern",
+    "Effect",
+    "Patching",
     "Probe",
+    "ProbeClassifier",
+    "ProbeRegressor",
     "ProbeTable",
     "Result",
+    "RoleAttention",
+    "Sinks",
     "Store",
+    "TokenTable",
+    "ValueDecomposition",
+    "ablate",
+    "ablate_heads",
+    "ablate_roles",
+    "attention_by_role",
+    "attention_pattern",
+    "attention_sinks",
     "capture",
     "edit",
+    "erase",
+    "fit_eraser",
     "linear_probe",
     "list_sites",
+    "ov_table",
+    "patch",
+    "patch_sweep",
     "probe_all",
+    "qk_table",
+    "random_subspace",
+    "role_attention",
+    "steer",
+    "swap_subspace",
     "theme",
     "untrained_copy",
+    "value_decomposition",
 ]
 
 _EXPORTS = {
     "activations": ("Activations", "capture"),
+    "attention.circuits": ("TokenTable", "ov_table", "qk_table"),
+    "attention.patterns": ("AttentionPattern", "RoleAttention", "attention_pattern", "role_attention"),
+    "attention.roles": ("attention_by_role",),
+    "attention.sinks": ("Sinks", "ablate_roles", "attention_sinks"),
+    "attention.values": ("ValueDecomposition", "value_decomposition"),
+    "causal.ablation": ("ablate", "ablate_heads"),
+    "causal.effects": ("Effect",),
+    "causal.erasure": ("erase", "fit_eraser"),
+    "causal.patching": ("Patching", "patch", "patch_sweep"),
+    "causal.subspaces": ("random_subspace", "steer", "swap_subspace"),
+    "hooks.sites": ("edit", "list_sites"),
+    "linear.estimator": ("ProbeClassifier", "ProbeRegressor"),
     "linear.probing": ("linear_probe", "probe_all"),
     "linear.results": ("Probe", "ProbeTable"),
     "result": ("Result",),
-    "sites": ("edit", "list_sites"),
-    "store": ("Store",),
+    "storage.store": ("Store",),
     "untrained": ("untrained_copy",),
 }
 

@@ -8,11 +8,11 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor, nn
 
-from probes.fingerprint import fingerprint
-from probes.recording import Recorder
-from probes.running import Feed, Inputs, as_tensor, batches, device_of, evaluating, with_progress
-from probes.sites import Site, find_sites
-from probes.store import Store
+from probes.hooks.recording import Recorder
+from probes.hooks.running import Feed, Inputs, as_tensor, batches, device_of, evaluating, with_progress
+from probes.hooks.sites import Site, find_sites
+from probes.storage.fingerprint import fingerprint
+from probes.storage.store import Store
 
 Positions = int | slice | Sequence[int] | Tensor
 
@@ -106,7 +106,7 @@ def capture(
 def _unambiguous(slices: list[slice], sites: list[Site], feed: Feed) -> list[slice]:
     """A first batch with as many sequences as positions would hide which axis of a module is which."""
     first = slices[0]
-    if first.stop == feed.length > 1 and not all(site.is_hook_point for site in sites):
+    if first.stop == feed.length > 1 and any(site.may_be_time_major for site in sites):
         return [slice(0, first.stop - 1), slice(first.stop - 1, first.stop), *slices[1:]]
     return slices
 

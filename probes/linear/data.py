@@ -9,8 +9,8 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from probes.mapped import release
-from probes.running import as_tensor
+from probes.hooks.running import as_tensor
+from probes.storage.mapped import release
 
 IGNORE = -100
 _LABEL_PIECE = 2**20

@@ -24,7 +24,7 @@ import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
-from probes.mapped import map_tensor
+from probes.storage.mapped import map_tensor
 
 FORMAT_VERSION = 1
 _MANIFEST = "manifest.json"

@@ -6,6 +6,7 @@ import functools
 import hashlib
 import importlib.metadata
 import sys
+import types
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from probes.running import all_modules, device_of
+from probes.hooks.running import all_modules, device_of
 
 _PACKAGES = ("interpretability-workbench", "torch", "transformer-lens", "transformers")
 _PLAIN = (bool, int, float, str, bytes, type(None), slice, range, enum.Enum, torch.dtype, torch.device)
+_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, functools.partial)
 # These change from call to call without changing what the model computes.
 _BOOKKEEPING = {"training", "context_level", "is_caching", "name"}
 
@@ -31,7 +33,7 @@ def fingerprint(model: nn.Module, request: Any, key: str | None = None) -> str |
     config = _config(model)
     sources = [_sources(type(module)) for module in modules]
     unknown = config is None or None in sources
-    if (unknown and key is None) or device_of(model).type == "meta" or _is_hooked(modules):
+    if (unknown and key is None) or device_of(model).type == "meta" or has_user_hooks(model):
         return None
     device = device_of(model).type
     precision = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
@@ -59,16 +61,17 @@ def _state(module: nn.Module) -> list[Any]:
         for name, value in vars(module).items()
         if not name.startswith("_")
         and name not in _BOOKKEEPING
-        and (isinstance(value, (*_PLAIN, tuple, Tensor)) or hasattr(value, "model_dump"))
+        and (isinstance(value, (*_PLAIN, *_FUNCTIONS, tuple, Tensor)) or hasattr(value, "model_dump"))
     }
     return [type(module).__qualname__, list(module._modules), module._parameters, module._buffers, settings]
 
 
-def _is_hooked(modules: list[nn.Module]) -> bool:
+def has_user_hooks(model: nn.Module) -> bool:
+    """Whether a hook, or a replaced `forward`, may change what the model computes."""
     everywhere = torch.nn.modules.module
     if everywhere._global_forward_hooks or everywhere._global_forward_pre_hooks:
         return True
-    for module in modules:
+    for module in all_modules(model):
         hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
         if "forward" in vars(module):
             hooks.append(module.forward)
@@ -89,8 +92,15 @@ def _sources(kind: type) -> str | None:
         file = getattr(sys.modules.get(base.__module__), "__file__", None)
         if file is None or "<locals>" in base.__qualname__ or not Path(file).is_file():
             return None
-        digest.update(Path(file).read_bytes())
+        digest.update(_code_at(Path(file)))
     return digest.hexdigest()
+
+
+@functools.cache
+def _code_at(file: Path) -> bytes:
+    """A file's digest; in a package also its neighbours', which hold the functions that it calls."""
+    files = sorted(file.parent.glob("*.py")) if (file.parent / "__init__.py").exists() else [file]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).digest()
 
 
 @functools.cache
@@ -111,6 +121,14 @@ def _pieces(value: Any, seen: dict[int, int]) -> Iterator[bytes | memoryview]:
         yield dense.view(-1).view(torch.uint8).numpy().data if dense.numel() else b""
     elif isinstance(value, np.ndarray):
         yield f"{value.dtype}{value.shape};".encode() + value.tobytes()
+    elif isinstance(value, functools.partial):
+        yield from _pieces([value.func, value.args, value.keywords], seen)
+    elif isinstance(value, _FUNCTIONS) and "<" not in value.__qualname__ and value.__module__ != "__main__":
+        yield f"{value.__module__}.{value.__qualname__};".encode()
+    elif isinstance(value, types.FunctionType):
+        # A lambda has no name that lasts, and its address may be used again by another.
+        yield value.__code__.co_code + repr([value.__code__.co_consts, value.__code__.co_names]).encode()
+        yield repr([value.__defaults__, [cell.cell_contents for cell in value.__closure__ or ()]]).encode()
     elif isinstance(value, Mapping):
         yield from _pieces(sorted(value.items(), key=lambda item: str(item[0])), seen)
     elif isinstance(value, list | tuple):

@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from probes.running import Feed, forward
-from probes.sites import Site, never_fired
+from probes.hooks.running import Feed, forward
+from probes.hooks.sites import Site, never_fired
 
 
 class _Finished(BaseException):
@@ -26,7 +26,7 @@ class Recorder:
 
     def __init__(self, model: nn.Module, sites: Sequence[Site]) -> None:
         self.model, self.sites = model, list(sites)
-        self._time_major: dict[str, bool] = {}
+        self.time_major: dict[str, bool] = {}
 
     def __call__(self, feed: Feed) -> dict[str, Tensor]:
         calls: dict[str, list[Tensor]] = {}
@@ -57,11 +57,11 @@ class Recorder:
 
     def _batch_first(self, site: Site, activation: Tensor, feed: Feed) -> Tensor:
         size = len(feed)
-        if site.name not in self._time_major:
-            swapped = activation.shape[:2] == (feed.length, size) and not site.is_hook_point
+        if site.name not in self.time_major:
+            swapped = activation.shape[:2] == (feed.length, size) and site.may_be_time_major
             declared = getattr(site.module, "batch_first", None) is False
-            self._time_major[site.name] = swapped and (declared or size != feed.length)
-        if self._time_major[site.name]:
+            self.time_major[site.name] = swapped and (declared or size != feed.length)
+        if self.time_major[site.name]:
             return activation.transpose(0, 1)
         if activation.shape[:1] == (1,):
             return activation.expand(size, *activation.shape[1:])

@@ -1,7 +1,8 @@
 """Find a model's sites by name, and attach functions to them for the length of a `with` block.
 
 A site is a TransformerLens hook point or the path of any submodule. After a module's path, `[1]`
-picks an element of its output and `:input` picks its first argument.
+picks an element of its output and `:input` picks its first argument. After an attention module's
+path, `:scores`, `:pattern`, `:v` and `:z` are what TransformerLens calls by those names.
 """
 
 import difflib
@@ -14,8 +15,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from probes.hooks.taps import TAPS, tapped
+
 Edit = Callable[[Tensor], Tensor | None]
-_SUFFIX = re.compile(r"(.*?)(\[\d+\]|:input)?", re.DOTALL)
+_SUFFIX = re.compile(rf"(.*?)(\[\d+\]|:input|{'|'.join(TAPS)})?", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,11 @@ class Site:
         """Whether the layout is [batch, head, query, key]."""
         second_output = self.suffix == "[1]" and "Attention" in type(self.module).__name__
         hugging_face = second_output and not isinstance(self.module, nn.MultiheadAttention)
-        return hugging_face or self.name.endswith(("hook_pattern", "hook_attn_scores"))
+        return hugging_face or self.name.endswith(("hook_pattern", "hook_attn_scores", ":pattern", ":scores"))
+
+    @property
+    def may_be_time_major(self) -> bool:
+        return not self.is_hook_point and self.suffix not in TAPS
 
     @property
     def position_axis(self) -> int:
@@ -54,6 +61,9 @@ class Site:
             finally:
                 ours.hook.remove()
                 self.module.fwd_hooks[:] = [other for other in self.module.fwd_hooks if other is not ours]
+        elif self.suffix in TAPS:
+            with tapped(self.module, self.suffix, function):
+                yield
         elif self.suffix == ":input":
             with self.module.register_forward_pre_hook(lambda _, inputs: self._apply(function, inputs)):
                 yield
@@ -66,7 +76,7 @@ class Site:
         parts = [value] if isinstance(value, Tensor) else value
         parts = list(parts.values() if isinstance(parts, Mapping) else parts or ())
         if index >= len(parts) or not isinstance(parts[index], Tensor):
-            hint = "; load the model with attn_implementation='eager'" if self.is_attention else ""
+            hint = f"; use {self.name.removesuffix('[1]') + ':pattern'!r}" if self.is_attention else ""
             raise ValueError(f"site {self.name!r} gives no tensor{hint}")
         edited = function(parts[index])
         if edited is None or isinstance(value, Tensor):
@@ -78,9 +88,40 @@ class Site:
 
 
 def list_sites(model: nn.Module, pattern: str = "*") -> list[str]:
-    """The names of a model's hook points, or of its submodules if it has none, that match `pattern`."""
-    names = getattr(model, "hook_dict", None) or _submodules(model)
+    """The names that match `pattern`: a model's hook points, or else its submodules and attention taps."""
+    names = list(getattr(model, "hook_dict", ()))
+    if not names:
+        modules = _submodules(model)
+        attention = [name for name, module in modules.items() if "Attention" in type(module).__name__]
+        innermost = [name for name in attention if not any(a.startswith(f"{name}.") for a in attention)]
+        names = [name + tap for name in modules for tap in ("", *(TAPS if name in innermost else ()))]
     return [name for name in names if fnmatch.fnmatchcase(name, pattern)]
+
+
+def pattern_sites(model: nn.Module) -> list[str]:
+    """The attention pattern of every layer."""
+    names = list_sites(model, "*attn.hook_pattern") or list_sites(model, "*:pattern")
+    if not names:
+        raise ValueError(
+            "the model shows no attention patterns; name a site such as 'path.to.module:pattern'"
+        )
+    return names
+
+
+def beside_pattern(pattern: str, what: str) -> str:
+    """The name of the `scores`, `v` or `z` that belong to a pattern."""
+    if pattern.endswith(":pattern"):
+        return pattern.removesuffix("pattern") + what
+    if pattern.endswith("hook_pattern"):
+        return pattern.removesuffix("pattern") + ("attn_scores" if what == "scores" else what)
+    raise ValueError(f"{pattern!r} is not an attention pattern, which ends in 'hook_pattern' or ':pattern'")
+
+
+def layer_labels(names: Iterable[str]) -> dict[str, str]:
+    """Short labels such as `L3` for sites; their full names where the short ones would clash."""
+    layers = {name: re.search(r"(?:(encoder|decoder)\.\w+)?\.(\d+)(?:\.|:|$)", name) for name in names}
+    labels = {name: f"{layer[1] or ''} L{layer[2]}".strip() for name, layer in layers.items() if layer}
+    return labels if len(set(labels.values())) == len(layers) else {name: f"{name} " for name in layers}
 
 
 def _submodules(model: nn.Module) -> dict[str, nn.Module]:
@@ -144,17 +185,17 @@ def refuse_unfaithful(model: nn.Module, site: Site) -> None:
             if name.endswith("hook_resid_mid"):
                 reason = "on a TransformerBridge it reaches the MLP but not the skip connection"
                 instead = name.replace("hook_resid_mid", "hook_attn_out")
-            elif name.endswith("hook_attn_scores") and _is_native(model):
+            elif name.endswith("hook_attn_scores") and is_native_bridge(model):
                 reason = "a native TransformerBridge drops it"
                 instead = name.replace("hook_attn_scores", "hook_pattern")
-    elif site.is_attention and not site.is_hook_point:
-        reason, instead = "the pattern is returned after it has been used", site.name.removesuffix("[1]")
+    elif site.is_attention and site.suffix == "[1]":
+        reason, instead = "the pattern is returned after it has been used", site.name[:-3] + ":pattern"
     if instead:
         raise ValueError(f"an edit to {site.name!r} is unfaithful: {reason}; edit {instead!r} instead")
 
 
-def _is_native(bridge: Any) -> bool:
-    return type(bridge.original_model).__module__.startswith("transformer_lens.")
+def is_native_bridge(model: Any) -> bool:
+    return is_bridge(model) and type(model.original_model).__module__.startswith("transformer_lens.")
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""Attention and values: where heads look, and what they write into the logits."""

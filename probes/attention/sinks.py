@@ -1,0 +1,173 @@
+"""Sink and bias tokens: roles that draw attention out of all proportion, and the test of blocking them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+import plotly.graph_objects as go
+import torch
+from jaxtyping import Int
+from torch import Tensor, nn
+
+from probes import theme
+from probes.attention.patterns import as_pattern, role_attention
+from probes.attention.roles import Names, Roles
+from probes.causal.effects import Condition, Effect, Metric, compare
+from probes.causal.interventions import Change, Editor, Where
+from probes.hooks.running import Feed, Inputs, device_of, evaluating
+from probes.hooks.sites import layer_labels, pattern_sites
+from probes.result import Result
+
+FIRST = "first position"
+
+
+@dataclass(frozen=True, eq=False)
+class Sinks(Result):
+    """For each head and role of query, the role whose attention most exceeds its uniform share.
+
+    `is_sink` in `table` says whether it passes the rule of `attention_sinks`.
+    """
+
+    table: pd.DataFrame
+
+    @property
+    def dominant(self) -> str | None:
+        """The role that is the sink most often, or None if there is no sink."""
+        found = self.table[self.table.is_sink]
+        return None if found.empty else str(found.role.value_counts().idxmax())
+
+    def summary(self) -> str:
+        if self.dominant is None:
+            return "No role draws enough attention to be a sink"
+        found = self.table[self.table.is_sink & (self.table.role == self.dominant)]
+        unit = "heads" if self.table["query"].nunique() == 1 else "pairs of head and query"
+        return (
+            f"The sink is {self.dominant!r} in {len(found)} of {len(self.table)} {unit}: it draws "
+            f"{found.attention.mean():.0%} of their attention, against {found.uniform.mean():.0%} if uniform"
+        )
+
+    def plot(self) -> go.Figure:
+        table = self.table
+        queries = "" if table["query"].nunique() == 1 else " · " + table["query"]
+        x = table.site.map(layer_labels(table.site.unique())) + "H" + table["head"].astype(str) + queries
+        x, kinds = x.map(theme.text), table.role.where(table.is_sink, "no sink")
+        colours = theme.colours(kinds[table.is_sink]) | {"no sink": theme.LIGHT_GREY}
+        figure = go.Figure()
+        for kind, rows in table.groupby(kinds, sort=False):
+            text = rows.role.map(theme.text)
+            figure.add_bar(
+                x=x[rows.index],
+                y=rows.attention,
+                name=theme.text(kind),
+                hovertext=text,
+                marker_color=colours[kind],
+            )
+        marker = {"symbol": "line-ew-open", "color": theme.INK}
+        figure.add_scatter(x=x, y=table.uniform, mode="markers", name="uniform", marker=marker)
+        figure.update_layout(
+            barmode="overlay", xaxis={"categoryarray": x, "type": "category"}, yaxis_range=[0, 1]
+        )
+        return theme.style(figure, theme.text(self.summary()), "head", "attention on the most favoured role")
+
+
+def attention_sinks(
+    model: nn.Module,
+    inputs: Inputs,
+    sites: str | Iterable[str] | None = None,
+    roles: Int[Tensor, "#batch key"] | None = None,
+    names: Names = None,
+    *,
+    exclude: Sequence[str] = (),
+    query_roles: Int[Tensor, "#batch query"] | None = None,
+    query_names: Names = None,
+    threshold: float = 0.3,
+    ratio: float = 3.0,
+    mask: Tensor | None = None,
+    batch_size: int | None = None,
+) -> Sinks:
+    """Find roles that get at least `threshold` of a head's attention, and `ratio` times their uniform share.
+
+    By default the candidates are the first position, whatever its token, and each token elsewhere.
+    To find a bias token, `exclude` the roles that a head is known to read: shares are then of the
+    attention that is left. The other arguments are those of `role_attention`.
+    """
+    feed = Feed.of(inputs, mask)
+    if roles is None:
+        tokens = Roles.of(None, names, feed, device_of(model))
+        real = tokens.codes < len(tokens.names)
+        roles = (tokens.codes + 1).masked_fill(real.cumsum(1) == 1, 0).where(real, -100)
+        names = [FIRST, *tokens.names]
+    table = role_attention(
+        model,
+        inputs,
+        sites,
+        roles,
+        names,
+        query_roles=query_roles,
+        query_names=query_names,
+        mask=mask,
+        batch_size=batch_size,
+    ).table.drop(columns="per_token")
+    if unknown := set(exclude) - set(table.role):
+        raise ValueError(f"cannot exclude {sorted(unknown)}: no such role occurs")
+    group, excluded = ["site", "head", "query"], table.role.isin(exclude)
+    if excluded.all():
+        raise ValueError("every role is excluded")
+    if excluded.any():
+        table = table[~excluded].copy()
+        shares = ["attention", "uniform"]
+        table[shares] = (table[shares] / table.groupby(group)[shares].transform("sum")).fillna(0)
+    excess = (table.attention - table.uniform).groupby([table[column] for column in group], sort=False)
+    best = table.loc[excess.idxmax()].reset_index(drop=True)
+    return Sinks(
+        best.assign(is_sink=(best.attention >= threshold) & (best.attention >= ratio * best.uniform))
+    )
+
+
+def ablate_roles(
+    model: nn.Module,
+    inputs: Inputs,
+    sites: str | Iterable[str] | None = None,
+    roles: Int[Tensor, "#batch key"] | None = None,
+    names: Names = None,
+    targets: Tensor | None = None,
+    *,
+    positions: Where = None,
+    heads: int | Sequence[int] | None = None,
+    metric: Metric = "accuracy",
+    mask: Tensor | None = None,
+    batch_size: int | None = None,
+) -> Effect:
+    """Hide each role in turn from the attention at `sites`, and score the model: `effect[name]`.
+
+    The attention that is left is scaled back up, as if the hidden keys' scores were minus infinity; a
+    query with nothing else to attend to is left alone. `positions` are the queries to act on.
+    """
+    feed = Feed.of(inputs, mask)
+    keys = Roles.of(roles, names, feed, device_of(model), limit=256)
+    if reserved := {"intact", "random"} & set(keys.names):
+        raise ValueError(f"a role cannot be named {reserved.pop()!r}")
+    with evaluating(model):
+        editor = Editor(model, sites or pattern_sites(model), feed)
+        for site, example in editor.examples.items():
+            keys.check(as_pattern(site, example).shape[3], "keys")
+        regions = {site: editor.region(site, positions, heads, feed) for site in editor.sites}
+
+        def hide(role: int) -> Condition:
+            return lambda rows: {
+                site: _without(keys.codes[rows] == role, at[rows]) for site, at in regions.items()
+            }
+
+        conditions = {name: [hide(role)] for role, name in enumerate(keys.names)}
+        return compare(
+            editor, feed, conditions, targets, metric, batch_size, "Hiding one role from attention"
+        )
+
+
+def _without(hidden: Tensor, region: Tensor) -> Change:
+    def change(pattern: Tensor, _: slice) -> Tensor:
+        kept = pattern.masked_fill(hidden[:, None, None], 0)
+        total = kept.sum(-1, keepdim=True)
+        return torch.where(region & (total > 0), kept / total, pattern)
+
+    return change

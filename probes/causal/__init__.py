@@ -1,0 +1,1 @@
+"""Causal tests: patching, ablation, subspace edits and erasure."""

@@ -1,0 +1,143 @@
+"""LEACE: remove all that a linear probe could read of a concept, and see whether the model needed it."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from probes.causal.effects import Condition, Effect, Metric, checked_targets, compare
+from probes.causal.interventions import Editor, Where
+from probes.causal.subspaces import control_seeds, random_subspace, shift_within
+from probes.hooks.running import Feed, Inputs, batches, evaluating
+from probes.linear import data
+from probes.linear.fits import precise
+
+with warnings.catch_warnings():
+    # concept-erasure scripts a helper that is not used here, and torch deprecates scripting.
+    warnings.filterwarnings("ignore", ".*torch.jit.script")
+    from concept_erasure import LeaceEraser, LeaceFitter
+
+
+def fit_eraser(
+    activations: Float[Tensor, "sequence ..."], labels: Tensor, *, mask: Tensor | None = None
+) -> LeaceEraser:
+    """Fit concept-erasure's LEACE on training activations; call the result on any others to erase.
+
+    Shapes and labels are those of `linear_probe`. The eraser's rank is `len(eraser.proj_right)`.
+    """
+    activations = data.as_activations(activations, "the activations")
+    grid, device = activations.shape[:2], activations.device
+    usable = torch.ones(grid, dtype=torch.bool) if mask is None else data.per_token(mask, grid, "the mask")
+    rows, concept = _concept(labels, usable.bool().to(device))
+    pieces = data.read_rows(activations, rows, concept.width)
+    return _fit(((x, concept.train[place]) for place, x in pieces), concept)
+
+
+def _concept(labels: Any, usable: Tensor) -> tuple[Tensor, data.Target]:
+    labels = data.per_token(labels, usable.shape, "the labels", vectors=True).to(usable.device)
+    continuous = labels.is_floating_point()
+    rows = data.row_numbers(usable if continuous else usable & (labels.long() != data.IGNORE))
+    if len(rows) < 2:
+        raise ValueError("the labels are empty: all are masked or -100")
+    concept = data.Target.of(labels, rows, rows[:1], "the labels", continuous)
+    if concept.is_constant:
+        raise ValueError("the labels have only one class or value, so there is nothing to erase")
+    return rows, concept
+
+
+def _fit(pieces: Iterable[tuple[Tensor, Tensor]], concept: data.Target) -> LeaceEraser:
+    fitter = None
+    spread = concept.train.std(0).clamp(min=1e-30) if concept.classes is None else None
+    for x, z in pieces:
+        like, x = x[:0], precise(x)
+        # The default tolerance drops rare classes. Shrinkage would send part of the edit along directions
+        # that the activations never take, and the trace constraint would raise the rank.
+        fitter = fitter or LeaceFitter(
+            x.shape[1],
+            concept.width,
+            device=x.device,
+            dtype=x.dtype,
+            svd_tol=1e-6,
+            shrinkage=False,
+            constrain_cov_trace=False,
+        )
+        z = z / spread if spread is not None else z[:, None] == torch.arange(concept.width, device=z.device)
+        fitter.update(x, z.to(x))
+    if fitter is None or not fitter.sigma_xx.isfinite().all():
+        raise ValueError("the activations hold NaN or infinite values")
+    # Directions that vary by rounding alone would be blown up by the whitening.
+    floor = (100 * torch.finfo(like.dtype).eps) ** 2 * (
+        fitter.sigma_xx.trace() + fitter.mean_x.square().sum()
+    )
+    fitter.sigma_xx_.diagonal().add_(floor * fitter.n / fitter.x_dim)
+    eraser = fitter.eraser
+    used = eraser.proj_right.any(1)
+    parts = eraser.proj_left[:, used], eraser.proj_right[used], eraser.bias
+    return LeaceEraser(*(part.to(like) for part in parts))
+
+
+def erase(
+    model: nn.Module,
+    inputs: Inputs,
+    site: str,
+    labels: Tensor,
+    targets: Tensor | None = None,
+    *,
+    positions: Where = None,
+    metric: Metric = "accuracy",
+    mask: Tensor | None = None,
+    held_out: float | Tensor = 0.5,
+    n_controls: int = 3,
+    seed: int = 0,
+    batch_size: int | None = None,
+) -> Effect:
+    """Erase a concept from a site with LEACE, and score the model on held-out sequences.
+
+    The eraser is fitted on the other sequences, and acts wherever `labels` is not -100. The control,
+    `effect["random"]`, takes a random subspace of the same rank to its mean. See `ablate` for the rest.
+    """
+    feed = Feed.of(inputs, mask)
+    with evaluating(model):
+        editor = Editor(model, site, feed)
+        site = editor.only_site()
+        chosen = editor.positions(site, positions, feed)
+        labels = data.per_token(labels, chosen.shape, "the labels", vectors=True).to(chosen.device)
+        chosen = chosen if labels.is_floating_point() else chosen & (labels.long() != data.IGNORE)
+        is_test = data.held_out_sequences(len(feed), held_out, seed).cpu()
+        if is_test.all() or not is_test.any():
+            raise ValueError("held_out must leave sequences both to fit on and to score on")
+        train, test = feed[~is_test], feed[is_test]
+        targets = None if targets is None else checked_targets(targets, feed, chosen.device)[is_test]
+        rows, concept = _concept(labels[~is_test], chosen[~is_test])
+
+        def pieces() -> Iterable[tuple[Tensor, Tensor]]:
+            slices, length = batches(model, train, batch_size), chosen.shape[1]
+            ends = torch.searchsorted(
+                rows.cpu(), torch.tensor([part.stop * length for part in slices])
+            ).tolist()
+            for part, start, end in zip(slices, [0, *ends], ends, strict=False):
+                if start < end:
+                    x = editor.record(train[part])[site].flatten(2).flatten(0, 1)
+                    x = x.index_select(0, rows[start:end] - part.start * length)
+                    yield x.to(torch.promote_types(x.dtype, torch.float32)), concept.train[start:end]
+
+        eraser = _fit(pieces(), concept)
+        region = editor.region(site, chosen, None, feed)[is_test]
+
+        def remove(write: Tensor, read: Tensor) -> Condition:
+            return lambda part: {
+                site: shift_within(region[part], lambda x, _: (eraser.bias - x) @ read.T @ write)
+            }
+
+        rank, width = eraser.proj_right.shape
+        bases = [random_subspace(rank, width, s).to(eraser.bias) for s in control_seeds(seed, n_controls)]
+        conditions = {
+            "edited": [remove(eraser.proj_left.T, eraser.proj_right)],
+            "random": [remove(basis, basis) for basis in bases],
+        }
+        return compare(
+            editor, test, conditions, targets, metric, batch_size, f"Erasing rank {rank} with LEACE"
+        )

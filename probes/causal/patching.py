@@ -1,0 +1,302 @@
+"""Activation patching: copy activations from a run on one input into a run on another."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from probes import intervals, theme
+from probes.causal import resuming
+from probes.causal.effects import Metric, checked_targets, measure, metric_name
+from probes.causal.interventions import Editor, Where, overwrite, paired
+from probes.hooks.running import (
+    Feed,
+    Inputs,
+    batches,
+    default_batch_size,
+    device_of,
+    evaluating,
+    with_progress,
+)
+from probes.result import Result
+
+_STEPS = {"position": "patched position", "prefix": "end of the patched prefix", "head": "head", "layer": ""}
+Score = Callable[[Tensor], Tensor]
+
+
+def patch(
+    model: nn.Module,
+    base: Inputs,
+    source: Inputs,
+    sites: str | Iterable[str],
+    *,
+    positions: Where = None,
+    heads: int | Sequence[int] | None = None,
+    mask: Tensor | None = None,
+    batch_size: int | None = None,
+) -> Tensor:
+    """The logits on `base` when the sites, at these positions and heads, hold their values on `source`.
+
+    `positions` are indices, a slice, or booleans `[batch, pos]`; all by default.
+    """
+    feed, donor = paired(base, source, mask)
+    with evaluating(model):
+        editor = Editor(model, sites, feed)
+        regions = {site: editor.region(site, positions, heads, feed) for site in editor.sites}
+        logits = []
+        for rows in batches(model, feed, batch_size):
+            changes = {
+                site: overwrite(regions[site][rows], x) for site, x in editor.record(donor[rows]).items()
+            }
+            logits.append(editor.run(feed[rows], changes))
+    return torch.cat(logits)
+
+
+@dataclass(frozen=True, eq=False)
+class Patching(Result):
+    """A sweep of patches. Recovery is 0 where the metric stays at the base run's, and 1 at the source's.
+
+    `table` has a row per patch: site, the position, prefix end or head, the mean metric as `score`,
+    and `recovery` with its 95% interval. The tensors hold the metric for each pair of inputs.
+    """
+
+    by: str
+    metric: str
+    table: pd.DataFrame
+    sites: tuple[str, ...] = field(repr=False)
+    patched: Float[Tensor, "site step batch"] = field(repr=False)
+    base: Float[Tensor, " batch"] = field(repr=False)
+    source: Float[Tensor, " batch"] = field(repr=False)
+
+    @property
+    def scores(self) -> Float[Tensor, "site step"]:
+        return self.patched.mean(-1)
+
+    @property
+    def recovery(self) -> Float[Tensor, "site step"]:
+        return (self.scores - self.base.mean()) / (self.source - self.base).mean()
+
+    def summary(self) -> str:
+        if self.table.recovery.isna().all():
+            return f"Base and source have the same mean {self.metric}, so there is nothing to recover"
+        if self.by == "prefix":
+            enough = self.table[self.table.recovery >= 0.9].groupby("site", sort=False).prefix.min() + 1
+            lengths = ", ".join(str(enough.get(site, "none")) for site in self.sites)
+            return f"The shortest prefix that recovers 90% of the {self.metric}, site by site: {lengths}"
+        best = self.table.loc[self.table.recovery.idxmax()]
+        place = "" if self.by == "layer" else f" at {self.by} {best[self.by]}"
+        return f"Patching {best.site}{place} recovers the most: {best.recovery:.0%} of the {self.metric}"
+
+    def plot(self) -> go.Figure:
+        sites, title = [theme.text(site) for site in self.sites], theme.text(self.summary())
+        if self.by == "layer":
+            table = self.table
+            errors = {"array": table.high - table.recovery, "thickness": 1.2}
+            figure = go.Figure(go.Bar(x=sites, y=table.recovery, error_y=errors))
+            return theme.style(theme.reference_line(figure, 1, "source"), title, "site", "recovery")
+        heatmap = go.Heatmap(
+            z=self.recovery.numpy().round(4),
+            x=self.table[self.by].unique(),
+            y=sites,
+            colorscale=theme.DIVERGING,
+            zmin=-1,
+            zmax=1,
+            colorbar_title="recovery",
+        )
+        figure = go.Figure(heatmap).update_xaxes(dtick=1 if self.patched.shape[1] <= 20 else None)
+        return theme.style(figure, title, _STEPS[self.by], "site", height=220 + 32 * len(sites))
+
+
+def patch_sweep(
+    model: nn.Module,
+    base: Inputs,
+    source: Inputs,
+    sites: str | Iterable[str] = "*blocks.*.hook_resid_pre",
+    *,
+    by: str = "position",
+    positions: Sequence[int] | None = None,
+    output: int | None = -1,
+    metric: Metric | None = None,
+    targets: Tensor | None = None,
+    mask: Tensor | None = None,
+    batch_size: int | None = None,
+) -> Patching:
+    """Patch one thing at a time from `source` into `base`, and see how far the answer moves.
+
+    Args:
+        by: at each site, patch each "position", each "prefix" (positions 0 to t), each "head", or the
+            whole "layer".
+        positions: the positions or prefix ends to try; for heads and layers, where to patch.
+        output: the output position to score; with a mask, negative ones count from the last real token.
+            None scores all.
+        metric: by default the logit of the model's answer on `source` minus that of its answer on `base`.
+            Otherwise "accuracy", "loss", or `metric(logits, targets)` giving one number per sequence,
+            where `logits` has lost its position axis unless `output` is None.
+        targets: one entry per sequence for the metric; by default the model's answers on `source`.
+    """
+    if by not in _STEPS:
+        raise ValueError(f"by must be one of {', '.join(_STEPS)}, not {by!r}")
+    if metric is None and targets is not None:
+        raise ValueError("targets need a metric, such as 'accuracy' or 'loss'")
+    name = "logit difference" if metric is None else metric_name(metric)
+    feed, donor = paired(base, source, mask)
+    with evaluating(model):
+        targets = None if targets is None else checked_targets(targets, feed, device_of(model))
+        editor = Editor(model, sites, feed)
+        steps, regions = _plan(editor, feed, by, positions)
+        names = list(editor.sites)
+        skipping = by == "position" and resuming.can_skip_positions(model, feed, names)
+        parts = []
+        for rows in with_progress(batches(model, feed, batch_size), "patching", True):
+            runs = [editor.run(inputs[rows], {}) for inputs in (feed, donor)]
+            ends = [_pick(x, output, inputs[rows]) for x, inputs in zip(runs, (feed, donor), strict=True)]
+            score = _scorer(metric, None if targets is None else targets[rows], *ends, feed[rows])
+            values = editor.record(donor[rows])
+            if skipping:
+                patched = _by_rewinding(editor, feed[rows], values, steps, runs[0], output, score)
+            else:
+                own = {site: (real[rows], step) for site, (real, step) in regions.items()}
+                patched = _by_hooks(editor, feed[rows], values, own, output, score, batch_size)
+            parts.append((patched, *map(score, ends)))
+    patched, before, after = (torch.cat(tensors, -1).cpu() for tensors in zip(*parts, strict=True))
+    if patched.isnan().any():
+        raise ValueError("the model's output or the metric holds NaN")
+    if metric is None and before.equal(after):
+        raise ValueError(
+            "the model gives the same answers on base and source, so there is nothing to recover"
+        )
+    return Patching(
+        by, name, _tabulate(names, by, steps, patched, before, after), tuple(names), patched, before, after
+    )
+
+
+def _plan(
+    editor: Editor, feed: Feed, by: str, positions: Sequence[int] | None
+) -> tuple[list[int], dict[str, tuple[Tensor, Tensor]]]:
+    """The steps, and for each site what may be patched in each sequence and what each step patches."""
+    sizes = {editor.n_heads(site) if by == "head" else x.shape[1] for site, x in editor.examples.items()}
+    if by != "layer" and len(sizes) > 1:
+        raise ValueError(f"the sites differ in their number of {'heads' if by == 'head' else 'positions'}")
+    size = 1 if by == "layer" else sizes.pop()
+    steps, along_positions = list(range(size)), by in ("position", "prefix")
+    if along_positions and positions is not None:
+        steps = editor.positions(next(iter(editor.sites)), positions, Feed(feed.main, None, {}))
+        steps = steps.any(0).nonzero()[:, 0].tolist()  # type: ignore[attr-defined]
+    regions = {}
+    for site, example in editor.examples.items():
+        everything = torch.arange(size, device=example.device)
+        chosen = everything[steps, None]
+        step = everything <= chosen if by == "prefix" else everything == chosen
+        shape = [len(steps), 1] + [1] * (example.ndim - 1)
+        shape[3 if by == "head" else 2] = size
+        regions[site] = (
+            editor.region(site, None if along_positions else positions, None, feed),
+            step.view(shape),
+        )
+    return steps, regions
+
+
+def _pick(logits: Tensor, output: int | None, feed: Feed) -> Tensor:
+    if output is None or logits.ndim < 3:
+        return logits
+    length = logits.shape[1]
+    if not -length <= output < length:
+        raise ValueError(f"output {output} is outside the model's {length} output positions")
+    if output >= 0 or feed.mask is None or feed.mask.shape != logits.shape[:2]:
+        return logits[:, output]
+    ends = (feed.mask.to(logits.device) * torch.arange(1, length + 1, device=logits.device)).amax(1)
+    return logits.take_along_dim((ends + output).clamp(min=0)[:, None, None], 1)[:, 0]
+
+
+def _scorer(metric: Metric | None, targets: Tensor | None, base: Tensor, source: Tensor, feed: Feed) -> Score:
+    wanted, unwanted = source.argmax(-1), base.argmax(-1)
+    real = torch.ones_like(wanted, dtype=torch.bool)
+    if feed.mask is not None and feed.mask.shape == wanted.shape:
+        real = feed.mask.to(real.device)
+    if metric is None:
+        pair = torch.stack([wanted, unwanted.where(real, wanted)], -1)
+
+        def difference(logits: Tensor) -> Tensor:
+            both = logits.gather(-1, pair).to(torch.promote_types(logits.dtype, torch.float32))
+            return (both[..., 0] - both[..., 1]).reshape(len(logits), -1).sum(1)
+
+        return difference
+    given = wanted.where(real, -100) if targets is None else targets
+
+    def mean(logits: Tensor) -> Tensor:
+        total, size = measure(metric, logits, given)
+        return total / size.clamp(min=1)
+
+    return mean
+
+
+def _by_hooks(
+    editor: Editor,
+    feed: Feed,
+    values: dict[str, Tensor],
+    regions: dict[str, tuple[Tensor, Tensor]],
+    output: int | None,
+    score: Score,
+    batch_size: int | None,
+) -> Float[Tensor, "site step batch"]:
+    """Run several patches of a small batch side by side, from the patched block where the model allows."""
+    model, size = editor.model, len(feed)
+    entries = resuming.block_inputs(model, feed, list(values)) if resuming.can_resume(model, feed) else {}
+    together = max(1, (batch_size or default_batch_size(model, feed.length)) // size)
+    scores = []
+    for site, (real, steps) in regions.items():
+        for group in steps.split(together):
+            copies = torch.arange(size, device=feed.main.device).repeat(len(group))
+            tiled, call = feed[copies], None
+            if site in entries:
+                start = resuming.block_of(site)
+                call = functools.partial(model, entries[site][copies], tiled.mask, start_at_layer=start)
+            change = overwrite((real & group).flatten(0, 1), values[site][copies])
+            logits = _pick(editor.run(tiled, {site: change}, call), output, tiled)
+            scores += [score(part) for part in logits.split(size)]
+    return torch.stack(scores).view(len(regions), -1, size)
+
+
+def _by_rewinding(
+    editor: Editor,
+    feed: Feed,
+    values: dict[str, Tensor],
+    steps: list[int],
+    logits: Tensor,
+    output: int | None,
+    score: Score,
+) -> Float[Tensor, "site step batch"]:
+    """In a causal model, a patch changes only the later layers at the later positions."""
+    rewinder = resuming.Rewinder(editor.model, feed, list(values))
+    last_only = output in (-1, feed.length - 1)
+    scores = []
+    with resuming.last_output_only(editor.model) if last_only else nullcontext():
+        for site, position in itertools.product(values, steps):
+            later = rewinder.rerun(site, position, values[site][:, position])
+            whole = (
+                later[:, -1]
+                if last_only
+                else _pick(torch.cat([logits[:, :position], later], 1), output, feed)
+            )
+            scores.append(score(whole))
+    return torch.stack(scores).view(len(values), len(steps), -1)
+
+
+def _tabulate(
+    sites: list[str], by: str, steps: list[int], patched: Tensor, base: Tensor, source: Tensor
+) -> pd.DataFrame:
+    moved, gap = (patched - base).flatten(0, 1).double().numpy(), (source - base).double().numpy()
+    nothing = intervals.Estimate(np.nan, np.nan, np.nan)
+    recovery = [intervals.ratio(row, gap) if gap.sum() else nothing for row in moved]
+    table = pd.DataFrame(itertools.product(sites, steps), columns=["site", by])
+    table["score"] = patched.mean(-1).flatten().numpy()
+    table[["recovery", "low", "high"]] = np.array(recovery)
+    return table.drop(columns="layer", errors="ignore")

@@ -1,0 +1,1 @@
+"""Reach into any torch model: name its sites, run it, and record them."""

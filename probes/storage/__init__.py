@@ -1,0 +1,1 @@
+"""The activation store: its keys, its files and their memory maps."""
