@@ -1,0 +1,193 @@
+"""Simulation (Liu et al. 2022): after each symbol, name the state that an automaton is in."""
+
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Int
+from pydantic import Field, field_validator, model_validator
+from torch import Tensor, nn
+
+from workbench.automata.algebra.quotients import abelian_classes
+from workbench.automata.algebra.semigroup import Semigroup, transition_semigroup
+from workbench.automata.automaton import Automaton
+from workbench.automata.labels import class_of_state
+from workbench.automata.loading import load
+from workbench.automata.sampling import Sequences, draw_runs, walk
+from workbench.errors import InputError
+from workbench.models.generate import GENERATE, generate
+from workbench.models.transformer import HookedTransformer
+from workbench.task import UNSCORED, Batch, Task
+
+MAX_ELEMENTS, MAX_COUNTED_SYMBOLS = 50_000, 128
+
+
+class Simulation(Task):
+    """For parity, the symbols `1 0 1 1` have the answers 1, 1, 0, 1. There is no BoS.
+
+    Tokens are symbol numbers and classes are state numbers. Latents: `state`, `abelian` (the state's class
+    in the abelian quotient), `counts` (of each symbol so far, as floats; up to 128 symbols) and `element`
+    (the prefix's number in the transition semigroup; up to 50,000 elements).
+    """
+
+    kind: ClassVar[str] = "automaton"
+    argument: ClassVar[str] = "automaton"
+
+    automaton: Automaton
+    """A name from the catalogue, or a file."""
+    length: int = Field(default=64, ge=1, le=65_536)
+    """Number of symbols."""
+    probabilities: tuple[float, ...] | None = None
+    """How often each symbol is drawn, such as [0.9, 0.1]; the automaton's own unless given."""
+    labels: str | tuple[int, ...] = "state"
+    """What to answer: state, output, accepting, start (is it the start state), wall (is it at one), first (letter of its name), or a class per state."""  # noqa: E501
+    label_probability: float = Field(default=1, gt=0, le=1)
+    """The share of labels that training sees. Samples, and so scores, have them all."""
+    scratchpad: bool = False
+    """Follow each symbol with its state as a token: the true one in training, the model's in scoring."""
+
+    def __init__(
+        self, automaton: Automaton | str | Path | None = None, length: int = 64, **settings: Any
+    ) -> None:
+        given = {} if automaton is None else {"automaton": automaton}
+        super().__init__(**given, length=length, **settings)
+
+    @field_validator("automaton", mode="before")
+    @classmethod
+    def _loaded(cls, automaton: Any) -> Any:
+        return load(automaton) if isinstance(automaton, str | Path) else automaton
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        p, size = self.symbol_probabilities, self.automaton.n_symbols
+        if len(p) != size or min(p) < 0 or abs(sum(p) - 1) > 0.01 + 1e-9:
+            raise ValueError(f"probabilities must be {size} non-negative numbers that sum to 1")
+        direct = self.classes == tuple(range(self.automaton.n_states))
+        if self.scratchpad and not (direct and self.label_probability == 1):
+            raise ValueError("a scratchpad shows every state, so its labels cannot be indirect or sparse")
+        return self
+
+    @property
+    def symbol_probabilities(self) -> tuple[float, ...]:
+        """The probabilities in force."""
+        if self.probabilities is not None:
+            return self.probabilities
+        return self.automaton.probabilities or (1 / self.automaton.n_symbols,) * self.automaton.n_symbols
+
+    @property
+    def classes(self) -> tuple[int, ...]:
+        """The right answer in each state."""
+        return _classes(self.automaton, self.labels)
+
+    @property
+    def stride(self) -> int:
+        """Tokens per symbol: `tokens[:, ::stride]` are the symbols, and the answers stand there too."""
+        return 1 + self.scratchpad
+
+    @property
+    def vocab(self) -> tuple[str, ...]:
+        notes = [f"→{state}" for state in self.automaton.states if self.scratchpad]
+        return (*self.automaton.symbols, *notes)
+
+    @property
+    def n_classes(self) -> int:
+        return max(self.classes) + 1
+
+    def draw(self, n: int, generator: torch.Generator) -> Batch:
+        return self._batch(*draw_runs(self.automaton, self.symbol_probabilities, n, self.length, generator))
+
+    def label(self, tokens: Int[Tensor, "batch pos"], mask: Bool[Tensor, "batch pos"] | None = None) -> Batch:
+        """The batch for given symbols, with the scratchpad written in if there is one."""
+        if tokens.min() < 0 or tokens.max() >= self.automaton.n_symbols:
+            raise InputError(f"tokens must be symbol numbers, 0 to {self.automaton.n_symbols - 1}")
+        batch = self._batch(tokens, walk(self.automaton, tokens))
+        if mask is None:
+            return batch
+        mask = mask.repeat_interleave(self.stride, 1)
+        return replace(batch, targets=batch.targets.where(mask, UNSCORED), mask=mask)
+
+    def annotate(self, batch: Batch) -> dict[str, Tensor]:
+        automaton, symbols = self.automaton, batch.tokens[:, :: self.stride]
+        states, (abelian, semigroup) = walk(automaton, symbols), _algebra(automaton)
+        latents = {"state": states, "abelian": states.new_tensor(abelian)[states]}
+        if automaton.n_symbols <= MAX_COUNTED_SYMBOLS:
+            latents["counts"] = F.embedding(
+                symbols, torch.eye(automaton.n_symbols).to(symbols.device)
+            ).cumsum(1)
+        if semigroup is not None:
+            latents["element"] = states.new_tensor(semigroup.prefixes(symbols))
+        return {name: latent.repeat_interleave(self.stride, 1) for name, latent in latents.items()}
+
+    def answer(self, model: nn.Module, batch: Batch) -> Int[Tensor, "batch out"]:
+        if not self.scratchpad:
+            return super().answer(model, batch)
+        tokens = batch.tokens.clone()
+        tokens[:, 1::2] = GENERATE
+        return self.complete(model, tokens).repeat_interleave(2, 1)
+
+    def complete(self, model: nn.Module, tokens: Int[Tensor, "batch token"]) -> Sequences:
+        """The states on a scratchpad, once the model has written those that `tokens` marks as `GENERATE`."""
+        offset = self.automaton.n_symbols
+        if isinstance(model, HookedTransformer):
+            notes = offset + torch.arange(self.n_classes)
+            return generate(model, tokens[:, :1], given=tokens[:, 1:], class_tokens=notes)[:, ::2] - offset
+        tokens = tokens.clone()
+        for place in range(1, tokens.shape[1], 2):
+            written = offset + model(tokens[:, :place])[:, -1].argmax(-1)
+            tokens[:, place] = written.where(tokens[:, place] == GENERATE, tokens[:, place])
+        return tokens[:, 1::2] - offset
+
+    def vary(self, **changes: Any) -> Self:
+        varied = super().vary(**changes)
+        if (len(varied.vocab), varied.n_classes) != (len(self.vocab), self.n_classes):
+            raise InputError(f"changing {', '.join(changes)} changes the tokens or classes of the model")
+        return varied
+
+    def for_training(self) -> "Simulation":
+        return self if self.label_probability == 1 else _SparselyLabelled(**dict(self))
+
+    def model_shape(self) -> dict[str, int]:
+        return super().model_shape() | {"n_ctx": self.length * self.stride}
+
+    def default_model(self) -> dict[str, Any]:
+        if self.scratchpad:
+            return {"kind": "transformer", "n_layers": 1, "d_model": 48, "n_heads": 4, "positions": "alibi"}
+        return {"kind": "transformer", "n_layers": 3, "d_model": 48, "n_heads": 4, "d_mlp": 128}
+
+    def default_recipe(self) -> dict[str, Any]:
+        steps = 2000 if self.scratchpad else max(2000, 160 * self.length)
+        return {"steps": steps, "batch_size": 32, "optimizer": "muon", "weight_decay": 0.01}
+
+    def _batch(self, symbols: Sequences, states: Sequences) -> Batch:
+        if self.scratchpad:
+            tokens = torch.stack([symbols, states + self.automaton.n_symbols], -1).flatten(1)
+            return Batch(tokens, torch.stack([states, torch.full_like(states, UNSCORED)], -1).flatten(1))
+        targets = states if self.labels == "state" else states.new_tensor(self.classes)[states]
+        return Batch(symbols.contiguous(), targets.contiguous())
+
+
+class _SparselyLabelled(Simulation):
+    """What training draws from when it is shown only some of the labels."""
+
+    def draw(self, n: int, generator: torch.Generator) -> Batch:
+        batch = super().draw(n, generator)
+        chance = torch.rand(batch.targets.shape, generator=generator, device=generator.device)
+        return replace(batch, targets=batch.targets.where(chance < self.label_probability, UNSCORED))
+
+
+_classes = lru_cache(maxsize=64)(class_of_state)
+
+
+@lru_cache(maxsize=16)
+def _algebra(automaton: Automaton) -> tuple[np.ndarray, Semigroup | None]:
+    try:
+        return abelian_classes(automaton), transition_semigroup(automaton, limit=MAX_ELEMENTS)
+    except InputError:
+        return abelian_classes(automaton), None
+
+
+TASK = Simulation
