@@ -16,8 +16,11 @@ _HOMES = {
     "TransformerConfig": "models.config",
     "accuracy": "task",
     "diagnose": "studies",
+    "generate": "models.generate",
     "load": "studies",
+    "read_sweep": "training.sweeps.results",
     "save_run": "training.runs",
+    "sweep": "studies",
     "train": "training.loop",
     "zoo": "studies",
 }

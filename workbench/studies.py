@@ -3,7 +3,7 @@
 A study's folder offers what applies to it, under these names:
 
     task.TASK                        its `Task` class
-    chapter.chapter()                its page of the report
+    chapter.chapter()                its page of the report; `chapter(load)` to use others' runs
     chapter.run_chapter(run)         a page on a user's run
     diagnosis.diagnose(model, task)  a result with `.mechanism` and `.to_json()`
     diagnosis.measure(model, task)   a dict of extra columns for sweep tables
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from workbench.devices import Device
     from workbench.task import Task
     from workbench.training.runs import Run
+    from workbench.training.sweeps.results import Sweep
 
 
 @dataclass(frozen=True)
@@ -103,3 +104,31 @@ def diagnose(model: "nn.Module", task: "Task") -> Any:
             f"there is no diagnosis for {type(task).__name__} tasks; `probes` works on any model"
         )
     return method(as_workbench(model), task)
+
+
+def sweep(
+    file: str | Path,
+    out: str | Path,
+    *,
+    device: "Device" = "auto",
+    scheduler: str | None = None,
+    workers: int | None = None,
+    diagnosis: bool = True,
+    command: str | None = None,
+) -> "Sweep":
+    """Train every run of a sweep file that `out` does not hold yet, and tabulate them all.
+
+    Runs go to `workers` local processes, or to the Dask cluster at `scheduler`.
+    """
+    from workbench.training.sweeps.plan import read_plan
+    from workbench.training.sweeps.run import run_sweep
+
+    plan = read_plan(file, task_type)
+    return run_sweep(
+        plan, Path(out), str(device), scheduler, workers, _measure if diagnosis else None, command
+    )
+
+
+def _measure(model: "nn.Module", task: "Task") -> dict[str, Any]:
+    method = BY_TASK[task.kind].part("diagnosis", "measure")
+    return method(model, task) if method else {}

@@ -121,7 +121,8 @@ class Counting(Task):
 
     def default_recipe(self) -> dict[str, Any]:
         return {
-            "steps": max(4000, 60 * self.length),
+            "steps": max(3000, 48 * self.length),
+            "optimizer": "muon",
             "start_length": 4 * self.regions,
             "growth": 1 / 16,
             "grow_at": 0.9,

@@ -54,6 +54,11 @@ def project(
     return F.linear(x, W.transpose(1, 2).flatten(0, 1), b.flatten()).unflatten(-1, b.shape)
 
 
+def _fusable(q: Tensor) -> bool:
+    """Seeds trained together go through `vmap`, which cannot batch every fused kernel."""
+    return not torch._C._functorch.is_batchedtensor(q)
+
+
 class SelfAttention(Attention):
     def __init__(self, cfg: StackConfig, layer: int) -> None:
         super().__init__(cfg)
@@ -75,7 +80,7 @@ class SelfAttention(Attention):
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
 
         scale = 1 / self.cfg.attn_scale
-        if self.hook_attn_scores.hooked or self.hook_pattern.hooked:
+        if self.hook_attn_scores.hooked or self.hook_pattern.hooked or not _fusable(q):
             z = self._pattern((q * scale) @ k.mT + self._bias(q, k, mask)) @ v
         elif (
             mask is None and self.cfg.window is None and self.cfg.positions != "alibi" and q.shape == k.shape

@@ -67,15 +67,18 @@ class Optimizer:
             weights, momentum = self.state[f"weights/{group}"], self.state[f"momentum/{group}"]
             gradient = gradient * scale
             if group == "flat":
-                adamw(
-                    [weights], [gradient], [momentum], [self.state["variance"]], [], [self.steps_taken],
-                    fused=True, lr=rate * recipe.lr, beta1=0.9, beta2=recipe.beta2, eps=1e-8,
-                    weight_decay=recipe.weight_decay, amsgrad=False, maximize=False,
-                )  # fmt: skip
+                self._adamw(weights, gradient, momentum, rate * recipe.lr)
             else:
                 momentum.lerp_(gradient, 1 - MUON_MOMENTUM)
                 direction = self._muon_direction(group, gradient.lerp(momentum, MUON_MOMENTUM))
                 weights.sub_(direction.add(weights, alpha=recipe.weight_decay) * (rate * recipe.muon_lr))
+
+    def _adamw(self, weights: Tensor, gradient: Tensor, momentum: Tensor, lr: Float[Tensor, ""]) -> None:
+        adamw(
+            [weights], [gradient], [momentum], [self.state["variance"]], [], [self.steps_taken],
+            lr=lr, beta1=0.9, beta2=self.recipe.beta2, eps=1e-8, weight_decay=self.recipe.weight_decay,
+            fused=True, amsgrad=False, maximize=False,
+        )  # fmt: skip
 
     def _muon_direction(self, group: str, gradient: Float[Tensor, "seed size"]) -> Float[Tensor, "seed size"]:
         """Muon (Jordan et al. 2024), with a layer's heads side by side as one [input, output] matrix."""

@@ -1,0 +1,65 @@
+"""`python -m benchmarks [GROUP ...] [--device D] [--threads N]` prints the table of docs/performance.md."""
+
+import argparse
+import sys
+from collections.abc import Callable, Iterable
+from importlib.metadata import version
+
+import torch
+
+from benchmarks import decoding, instruments, recurrent, training
+from benchmarks.comparison import Comparison, timer
+from workbench.devices import describe_device, resolve_device
+from workbench.training.graphs import own_stream
+
+GROUPS: dict[str, Callable[[torch.device], Iterable[Comparison]]] = {
+    "training": training.comparisons,
+    "instruments": instruments.comparisons,
+    "recurrent": recurrent.comparisons,
+    "decoding": decoding.comparisons,
+    "seeds": training.many_seeds,
+}
+
+
+def matrix_multiply_rate(device: torch.device) -> float:
+    """The best of a few timings of a large float32 product, in operations a second."""
+    size = 8192 if device.type == "cuda" else 1536
+    a, b = torch.randn(2, size, size, device=device)
+    time_it = timer(lambda: a @ b, device)
+    return 2 * size**3 / min(time_it() for _ in range(5))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)}")
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--threads", type=int, default=2)
+    given = parser.parse_args()
+    if strangers := set(given.groups) - set(GROUPS):
+        parser.error(f"unknown group {strangers.pop()!r}")
+    device = resolve_device(given.device)
+    on_cpu = device.type == "cpu"
+    # Set before the thread pool starts, so that every thread of both sides inherits it.
+    torch.set_flush_denormal(True)
+    torch.set_num_threads(given.threads)
+
+    rate, missed = matrix_multiply_rate(device), False
+    print(
+        f"{describe_device(device)}, {given.threads} threads, {rate / 1e9:,.0f} GFLOP/s in float32; ", end=""
+    )
+    print(f"torch {torch.__version__}, transformer-lens {version('transformer-lens')}\n")
+    print("| Work | Peer | Ours, ms | Peer, ms | Ratio | Target | Share of peak |\n" + "|---" * 7 + "|")
+    with own_stream(device):
+        for group in given.groups or [name for name in GROUPS if name != "seeds" or not on_cpu]:
+            for case in GROUPS[group](device):
+                ours, peer = case.seconds(device)
+                target = f"{case.reach:g}×" if on_cpu and case.reach else ""
+                share = f"{case.flops / ours / rate:.0%}" if case.flops else ""
+                times = f"{ours * 1e3:.1f} | {peer * 1e3:.1f} | {peer / ours:.2f}×"
+                print(f"| {case.work} | {case.peer_name} | {times} | {target} | {share} |", flush=True)
+                missed |= on_cpu and peer / ours < case.reach
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,40 @@
+"""What every command shares: a parser whose errors are one line, and the exit status for bad input."""
+
+import argparse
+import shlex
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from workbench.errors import InputError
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # An abbreviation that works today would break when a later release adds a flag.
+        super().__init__(*args, **{"allow_abbrev": False, **kwargs})
+
+    def error(self, message: str) -> NoReturn:
+        raise InputError(message)
+
+    def add_device(self) -> None:
+        self.add_argument("--device", default="auto", help="auto (the default), cpu, cuda, cuda:N or mps")
+
+
+def command_line(*words: str) -> str:
+    return shlex.join(["python", "-m", "workbench", *words])
+
+
+def exit_status(main: Callable[[list[str]], int | None], arguments: list[str]) -> int:
+    """Run a command. Bad input gives one line and 2, and Ctrl-C gives 130."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print(f"notice: {message}", file=sys.stderr)
+        try:
+            return main(arguments) or 0
+        except (InputError, OSError) as error:
+            print("error:", " ".join(str(error).splitlines()), file=sys.stderr)
+            return 2
+        except KeyboardInterrupt:
+            print("interrupted", file=sys.stderr)
+            return 130

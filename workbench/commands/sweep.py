@@ -1,0 +1,19 @@
+"""`python -m workbench sweep FILE.toml --out DIR`"""
+
+from workbench.arguments import Parser, command_line
+from workbench.studies import sweep
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser(
+        prog="python -m workbench sweep", description="The same command again skips finished runs."
+    )
+    parser.add_argument("file", help="a sweep file, or the name of a shipped one")
+    parser.add_argument("--out", required=True, metavar="DIR", help="folder for the runs and the tables")
+    parser.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask scheduler's workers")
+    parser.add_argument("--workers", type=int, help="runs at once; by default one per core, or six per GPU")
+    parser.add_argument("--no-diagnosis", action="store_false", dest="diagnosis", help="record accuracy only")
+    parser.add_device()
+    result = sweep(**vars(parser.parse_args(arguments)), command=command_line("sweep", *arguments))
+    print(result)
+    return int((result.table["status"] == "failed").any())

@@ -1,0 +1,85 @@
+"""`python -m workbench train TASK`, with a flag for every setting of the task, the model and the recipe."""
+
+import argparse
+import json
+import sys
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, get_args
+
+from workbench.arguments import Parser, command_line
+from workbench.errors import InputError, unknown
+from workbench.studies import BY_TASK, task_type
+
+if TYPE_CHECKING:
+    from workbench.settings import Settings
+
+PROGRAM = "python -m workbench train"
+_SET_ELSEWHERE = ("kind", "device", "d_vocab", "d_vocab_out", "n_prompts")
+
+
+def main(arguments: list[str]) -> None:
+    if not arguments or arguments[0].startswith("-"):
+        first = Parser(prog=PROGRAM, description=f"Train a model. `{PROGRAM} TASK --help` lists the flags.")
+        first.add_argument("task", choices=BY_TASK)
+        first.parse_args(arguments[:1])
+    task_class = task_type(arguments[0])
+    from workbench.models.kinds import CONFIGS
+    from workbench.training.loop import train
+    from workbench.training.recipe import Recipe
+
+    parser = Parser(prog=f"{PROGRAM} {arguments[0]}", description="The same command again resumes the run.")
+    parser.add_argument("--out", required=True, metavar="RUN", help="the run folder")
+    parser.add_argument("--seed", type=int, default=0, help="fixes the first weights and the data")
+    parser.add_argument("--model", choices=CONFIGS, dest="model.kind", help="the architecture")
+    parser.add_device()
+    flags = _add_flags(parser, "task", [task_class], task_class.argument)
+    flags += _add_flags(parser, "model", CONFIGS.values()) + _add_flags(parser, "recipe", [Recipe])
+    given, extra = parser.parse_known_args(arguments[1:])
+    if extra and extra[0].startswith("--"):
+        raise unknown("flag", extra[0].partition("=")[0], [*flags, "--out", "--seed", "--model", "--device"])
+    if extra:
+        raise InputError(f"unexpected argument {extra[0]!r}")
+
+    def settings(group: str) -> dict[str, Any]:
+        chosen = {name: value for name, value in vars(given).items() if value is not None}
+        return {
+            name.partition(".")[2]: value for name, value in chosen.items() if name.startswith(f"{group}.")
+        }
+
+    task, command = task_class(**settings("task")), command_line("train", *arguments)
+    try:
+        run = train(
+            task, settings("model"), settings("recipe"),
+            seed=given.seed, out=given.out, device=given.device, command=command,
+        )  # fmt: skip
+    except KeyboardInterrupt:
+        print(f"to resume: {command}", file=sys.stderr)
+        raise
+    print(f"{given.out}: accuracy {run.record.accuracy:.2%} on fresh sequences of length {task.length}")
+
+
+def _add_flags(
+    parser: Parser, group: str, owners: "Iterable[type[Settings]]", positional: str | None = None
+) -> list[str]:
+    section, flags = parser.add_argument_group(group), []
+    for name, field in {
+        name: field for owner in owners for name, field in owner.model_fields.items()
+    }.items():
+        options: dict[str, Any] = {"help": (field.description or "").replace("%", "%%")}
+        if name == positional:
+            optional = None if field.is_required() else "?"
+            section.add_argument(f"{group}.{name}", metavar=name.upper(), nargs=optional, **options)
+        elif name not in _SET_ELSEWHERE:
+            choices = [choice for choice in get_args(field.annotation) if isinstance(choice, str)]
+            if field.annotation is bool:
+                options["action"] = argparse.BooleanOptionalAction
+            else:
+                options |= {"type": _value, "metavar": "|".join(choices) or "X"}
+            flags.append("--" + name.replace("_", "-"))
+            section.add_argument(flags[-1], dest=f"{group}.{name}", **options)
+    return flags
+
+
+def _value(text: str) -> Any:
+    """Lists are typed as JSON. The settings themselves convert any other text."""
+    return json.loads(text) if text.startswith("[") else text

@@ -1,0 +1,1 @@
+"""Findings as an HTML bundle that opens offline: `python -m workbench.report`."""

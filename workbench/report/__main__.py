@@ -1,0 +1,32 @@
+"""`python -m workbench.report [STUDY ...] [--run RUN] [--out DIR]`"""
+
+import sys
+from pathlib import Path
+
+from workbench.arguments import Parser, exit_status
+from workbench.errors import unknown
+from workbench.studies import STUDIES
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser(prog="python -m workbench.report", description="Analyse runs and write an HTML report.")
+    parser.add_argument(
+        "studies", nargs="*", metavar="STUDY", help=f"any of {', '.join(STUDIES)}; default: all"
+    )
+    parser.add_argument("--run", help="report on this run folder or shipped run")
+    parser.add_argument("--out", type=Path, default=Path("report"), metavar="DIR", help="default: report")
+    parser.add_argument("--fresh", action="store_true", help="compute every page, even if it is cached")
+    given = parser.parse_intermixed_args(arguments)
+    names = list(dict.fromkeys(name.lower() for name in given.studies or ([] if given.run else STUDIES)))
+    for name in names:
+        if name not in STUDIES:
+            raise unknown("study", name, STUDIES)
+    from workbench.report.build import build_report
+
+    failed = build_report(names, given.run, given.out, given.fresh)
+    print(given.out / "index.html")
+    return int(bool(failed))
+
+
+if __name__ == "__main__":
+    sys.exit(exit_status(main, sys.argv[1:]))

@@ -1,0 +1,91 @@
+"""A chapter as HTML, CSV files and rows of results."""
+
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import plotly.graph_objects as go
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup, escape
+
+from workbench.files import csv_text
+from workbench.findings import Chapter, Figure, Finding, Table
+
+TOP_MARGIN = 44
+
+
+@dataclass(frozen=True)
+class Page:
+    """Everything in it is plain JSON, so that it can be cached."""
+
+    name: str
+    study: str
+    title: str
+    summary: str = ""
+    body: str = ""
+    tables: dict[str, str] = field(default_factory=dict)
+    results: list[dict[str, Any]] = field(default_factory=list)
+    error: str | None = None
+
+
+def prose(text: str) -> Markup:
+    """Plain text as HTML. Only `backticks` have a meaning."""
+    return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(text))))
+
+
+def slug(text: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")
+
+
+def _without_title(plot: go.Figure) -> dict[str, Any]:
+    """The page sets the title in HTML, where it can wrap on a narrow screen."""
+    plot = go.Figure(plot)
+    title = Markup((plot.layout.title.text or "").replace("<br>", " ")).striptags()
+    height = (plot.layout.height or 420) - (plot.layout.margin.t or TOP_MARGIN) + TOP_MARGIN
+    plot.update_layout(title_text=None, margin_t=TOP_MARGIN, height=height, width=None)
+    # Plotly writes < and > as escapes, so the JSON cannot close its script element.
+    return {"title": title, "height": height, "json": Markup(plot.to_json())}
+
+
+TEMPLATES = Environment(
+    loader=PackageLoader("workbench.report"),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+TEMPLATES.filters |= {"prose": prose, "slug": slug, "without_title": _without_title}
+TEMPLATES.filters["kind"] = lambda item: type(item).__name__
+
+
+def render(chapter: Chapter, name: str) -> Page:
+    shown = [
+        item for section in chapter.sections for item in section.items if isinstance(item, Figure | Table)
+    ]
+    if repeated := [key for key, count in Counter(slug(item.name) for item in shown).items() if count > 1]:
+        raise ValueError(f"two figures or tables are named {repeated[0]!r}")
+    return Page(
+        name,
+        chapter.study,
+        chapter.title,
+        chapter.summary,
+        body=TEMPLATES.get_template("chapter.html").render(chapter=chapter, name=name),
+        tables={f"{name}-{slug(item.name)}.csv": csv_text(item.data) for item in shown},
+        results=[_result(chapter.study, finding) for finding in chapter.findings],
+    )
+
+
+def _result(study: str, finding: Finding) -> dict[str, Any]:
+    checks = [
+        {
+            "quantity": check.quantity,
+            "value": float(check.value) if math.isfinite(check.value) else None,
+            "rule": check.rule,
+            "passed": check.passed,
+        }
+        for check in finding.checks
+    ]
+    facts = {name: getattr(finding, name) for name in ("claim", "published", "measured", "verdict", "ours")}
+    return {"study": study, **facts, "checks": checks}

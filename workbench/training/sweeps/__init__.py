@@ -1,0 +1,1 @@
+"""Grids of runs: planned from a file, trained locally or on a cluster, and tabulated."""

@@ -1,0 +1,132 @@
+"""Reading a sweep file into cells, each checked before anything trains."""
+
+import hashlib
+import itertools
+import json
+import math
+import re
+import tomllib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from workbench.errors import InputError
+from workbench.models.base import ModelConfig
+from workbench.settings import Settings
+from workbench.shipped import DATA
+from workbench.task import Task
+from workbench.training.loop import plan
+from workbench.training.recipe import Recipe
+
+MAX_BYTES, MAX_CELLS, MAX_SEEDS = 1_000_000, 10_000, 1_000
+GROUPS = ("task", "model", "recipe")
+Seeds = Annotated[list[Annotated[int, Field(ge=0, lt=2**32)]], Field(min_length=1, max_length=MAX_SEEDS)]
+Choices = dict[tuple[str, str], Any]
+
+
+class Case(Settings):
+    name: str = ""
+    seeds: Seeds | None = None
+    task: dict[str, Any] = Field(default_factory=dict)
+    model: dict[str, Any] = Field(default_factory=dict)
+    recipe: dict[str, Any] = Field(default_factory=dict)
+    shifts: dict[str, dict[str, Any]] = Field(default_factory=dict)
+
+
+class SweepFile(Case):
+    cases: list[Case] = Field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One point of the grid, with the seeds to train there."""
+
+    case: str
+    choices: Choices
+    task: Task
+    config: ModelConfig
+    recipe: Recipe
+    shifts: dict[str, dict[str, Any]]
+    seeds: tuple[int, ...]
+    label: str
+
+    def run_name(self, seed: int) -> str:
+        return f"{self.label}-seed{seed}"
+
+    def setting(self, group: str, name: str) -> Any:
+        """A setting as the file gave it, or else as the defaults filled it in."""
+        owner = {"task": self.task, "model": self.config, "recipe": self.recipe}[group]
+        value = self.choices.get((group, name), getattr(owner, name, None))
+        return value if isinstance(value, str | int | float | None) else json.dumps(value, default=str)
+
+
+@dataclass(frozen=True)
+class Plan:
+    text: str
+    cells: tuple[Cell, ...]
+
+    def columns(self) -> dict[str, tuple[str, str]]:
+        """The settings that differ between cells, by their column in the table."""
+        keys = dict.fromkeys(key for cell in self.cells for key in cell.choices)
+        varied = [key for key in keys if len({cell.setting(*key) for cell in self.cells}) > 1]
+        return {group if name == "kind" else name: (group, name) for group, name in varied}
+
+
+def read_plan(file: str | Path, task_type: Callable[[str], type[Task]]) -> Plan:
+    """Read a sweep file, or the shipped one of that name."""
+    shipped = DATA / "sweeps" / f"{Path(file).name}.toml"
+    path = shipped if not Path(file).is_file() and shipped.is_file() else Path(file)
+    if not path.is_file():
+        raise InputError(f"there is no sweep file at {file}")
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{file} is larger than a sweep file may be, {MAX_BYTES:,} bytes")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        grid = list(_grid(SweepFile(**tomllib.loads(text))))
+        cells = [_cell(case, choices, task_type) for case, choices in grid]
+    except (UnicodeDecodeError, tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{file} is not UTF-8 TOML: {error}") from None
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from None
+    return Plan(text, tuple({cell.label: cell for cell in cells}.values()))
+
+
+def _grid(file: SweepFile) -> Iterator[tuple[Case, Choices]]:
+    size = 0
+    for case in file.cases or [Case()]:
+        merged = {group: getattr(file, group) | getattr(case, group) for group in (*GROUPS, "shifts")}
+        case = case.replace(**merged, seeds=case.seeds or file.seeds or [0])
+        axes = {
+            (group, name): value if isinstance(value, list) else [value]
+            for group in GROUPS
+            for name, value in merged[group].items()
+        }
+        if empty := [name for (_, name), values in axes.items() if not values]:
+            raise InputError(f"{empty[0]} = [] leaves nothing to run")
+        size += math.prod(map(len, axes.values()))
+        if size > MAX_CELLS:
+            raise InputError(f"the grid has more than {MAX_CELLS:,} cells")
+        for values in itertools.product(*axes.values()):
+            yield case, dict(zip(axes, values, strict=True))
+
+
+def _cell(case: Case, choices: Choices, task_type: Callable[[str], type[Task]]) -> Cell:
+    given = {group: {name: value for (g, name), value in choices.items() if g == group} for group in GROUPS}
+    if "kind" not in given["task"]:
+        raise InputError('[task] needs a kind, such as kind = "counting"')
+    task = task_type(str(given["task"].pop("kind")))(**given["task"])
+    config, recipe = plan(task, given["model"], given["recipe"])
+    for changes in case.shifts.values():
+        task.vary(**changes)
+    # Defaults stay out of the hash, so that a setting added later does not rename finished runs.
+    identity = [part.model_dump(mode="json", exclude_unset=True) for part in (task, config, recipe)]
+    digest = hashlib.sha256(json.dumps([case.name, identity], sort_keys=True).encode()).hexdigest()[:8]
+    axes = [value for (group, name), value in choices.items() if isinstance(getattr(case, group)[name], list)]
+    words = re.sub(r"[^a-z0-9]+", "-", " ".join(map(str, [case.name, *axes])).lower()).strip("-")[:60]
+    seeds = tuple(dict.fromkeys(case.seeds or ()))
+    return Cell(
+        case.name, choices, task, config, recipe, case.shifts, seeds, f"{words or task.kind}-{digest}"
+    )

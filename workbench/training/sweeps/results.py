@@ -1,0 +1,91 @@
+"""A sweep's tables, on disk and in memory."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from probes import Result, theme
+from workbench.errors import InputError, unknown
+from workbench.files import csv_text, read_versioned, write_file, write_json
+from workbench.shipped import DATA
+
+FORMAT_VERSION = 1
+MANIFEST, RESULTS, SUMMARY = "sweep.json", "results.csv", "summary.csv"
+
+
+@dataclass(frozen=True, eq=False)
+class Sweep(Result):
+    """`table` has a row per run. `settings` names its columns that tell the cells of the grid apart."""
+
+    table: pd.DataFrame
+    settings: tuple[str, ...] = field(repr=False)
+    command: str | None
+    file: str = field(repr=False)
+    """The text of the sweep file."""
+
+    @property
+    def hardware(self) -> str:
+        """What the runs were trained on."""
+        return ", ".join(sorted(self.table["hardware"].dropna().unique())) if "hardware" in self.table else ""
+
+    @property
+    def cells(self) -> pd.DataFrame:
+        """A row per cell: its seeds, how many finished, and the median and best of each accuracy."""
+        scores = [column for column in self.table if column.startswith(("accuracy", "sequence_accuracy"))]
+        table = self.table.astype(dict.fromkeys(scores, float)).assign(
+            done=self.table["status"] == "finished"
+        )
+        columns = {"seeds": ("seed", "size"), "finished": ("done", "sum")}
+        for score in scores:
+            columns |= {f"median_{score}": (score, "median"), f"best_{score}": (score, "max")}
+        return table.groupby(list(self.settings), dropna=False, sort=False).agg(**columns).reset_index()
+
+    def summary(self) -> str:
+        counts = ", ".join(
+            f"{count} {status}" for status, count in self.table["status"].value_counts().items()
+        )
+        return f"{len(self.table)} runs: {counts}."
+
+    def __str__(self) -> str:
+        cells = self.cells.filter([*self._labels(), "seeds", "finished", "median_accuracy", "best_accuracy"])
+        errors = self.table.dropna(subset="error")[["run", "error"]].values if "error" in self.table else []
+        lines = [cells.to_string(index=False, float_format="{:.4g}".format), self.summary()]
+        return "\n".join(lines + [f"{run}: {error}" for run, error in errors[:10]])
+
+    def plot(self) -> go.Figure:
+        """Every seed's accuracy, cell by cell."""
+        labels = self._labels()
+        cells = [", ".join(map(theme.text, row)) or "all" for row in self.table[labels].values]
+        accuracy = self.table.get("accuracy")
+        figure = go.Figure(go.Box(x=accuracy, y=cells, orientation="h", boxpoints="all", pointpos=0))
+        figure.update_xaxes(tickformat=".0%").update_yaxes(type="category", autorange="reversed")
+        return theme.style(
+            figure, self.summary(), "accuracy", ", ".join(labels), height=180 + 28 * len(set(cells))
+        )
+
+    def write(self, folder: Path) -> None:
+        write_file(folder / RESULTS, csv_text(self.table))
+        write_file(folder / SUMMARY, csv_text(self.cells))
+        facts = {"command": self.command, "settings": self.settings, "file": self.file}
+        write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **facts})
+
+    def _labels(self) -> list[str]:
+        return [name for name in self.settings if self.table[name].nunique(dropna=False) > 1]
+
+
+def read_sweep(name: str | Path) -> Sweep:
+    """Open a sweep's folder, or the recorded sweep of that name."""
+    recorded = {path.parent.name: path.parent for path in sorted(DATA.glob(f"sweeps/*/{MANIFEST}"))}
+    if not Path(name).is_dir() and name not in recorded:
+        raise unknown("sweep", str(name), recorded)
+    folder = Path(name) if Path(name).is_dir() else recorded[str(name)]
+    manifest = read_versioned(folder / MANIFEST, "a sweep folder", FORMAT_VERSION)
+    try:
+        # Only an empty cell is missing: `none` and `NA` are settings.
+        table = pd.read_csv(folder / RESULTS, keep_default_na=False, na_values=[""], dtype={"case": str})
+        table["case"] = table["case"].fillna("")
+        return Sweep(table, tuple(manifest["settings"]), manifest["command"], manifest["file"])
+    except (KeyError, ValueError) as error:
+        raise InputError(f"the sweep in {folder} is damaged: {error!r}") from None
