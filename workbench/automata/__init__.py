@@ -7,6 +7,8 @@ from typing import Any
 _HOMES = {
     "Automaton": "automaton",
     "Simulation": "task",
+    "cascade": "algebra.holonomy",
+    "construct": "constructions",
     "from_table": "automaton",
     "load": "loading",
 }

@@ -16,6 +16,10 @@ _MAX_ENTRIES, _MAX_PRODUCTS, _MAX_PRODUCT_ENTRIES = 50_000_000, 10_000_000, 1_00
 _CHUNK_ENTRIES = 1_000_000
 
 
+class TooLarge(InputError):
+    """The algebra of an automaton is past a stated limit."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Semigroup:
     """Elements are numbered, and act on the right: the product of a and b is a, then b.
@@ -90,22 +94,28 @@ def transition_semigroup(automaton: Automaton, limit: int = MAX_ELEMENTS) -> Sem
 
 @lru_cache(maxsize=8)
 def _enumerate(table: tuple[tuple[int, ...], ...], limit: int) -> Semigroup:
-    maps = np.array(table, dtype=np.min_scalar_type(len(table) - 1)).T.copy()
+    return closure(np.array(table).T, limit)
+
+
+def closure(maps: Int[np.ndarray, "symbol state"], limit: int = MAX_ELEMENTS) -> Semigroup:
+    """The semigroup that some maps generate."""
+    maps = np.ascontiguousarray(maps, dtype=np.min_scalar_type(maps.shape[1] - 1))
     search = _Search(maps, limit)
-    for token, key in enumerate(_keys(maps)):
+    for token, key in enumerate(row_keys(maps)):
         # With whole-group tokens, nearly all are products of the first few, and cost nothing.
         if key not in search.numbers:
             search.add_generator(token)
     return Semigroup(
         elements=search.rows(0, len(search.keys)),
-        of_token=np.array([search.numbers[key] for key in _keys(maps)]),
+        of_token=np.array([search.numbers[key] for key in row_keys(maps)]),
         generators=tuple(search.generators),
         by_generator=np.array(search.columns).T,
         origins=tuple(search.origins),
     )
 
 
-def _keys(rows: np.ndarray) -> list[bytes]:
+def row_keys(rows: np.ndarray) -> list[bytes]:
+    """Each row's bytes, for use in sets and dictionaries."""
     return list(np.ascontiguousarray(rows).view(f"V{rows.shape[1] * rows.itemsize}").ravel().tolist())
 
 
@@ -135,13 +145,13 @@ class _Search:
             for generator, column in enumerate(self.columns):
                 start = len(column)
                 rows = self.rows(start, min(stop, start + _CHUNK_ENTRIES // n_states))
-                for earlier, key in enumerate(_keys(self.maps[self.generators[generator]][rows]), start):
+                for earlier, key in enumerate(row_keys(self.maps[self.generators[generator]][rows]), start):
                     number = self.numbers.get(key)
                     column.append(self._add(key, earlier, generator) if number is None else number)
 
     def _add(self, key: bytes, earlier: int, generator: int) -> int:
         if len(self.keys) >= self.limit:
-            raise InputError(
+            raise TooLarge(
                 f"the transition semigroup has more than {self.limit:,} elements, the limit at its size"
             )
         self.numbers[key] = len(self.keys)
