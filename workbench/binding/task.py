@@ -96,7 +96,9 @@ class Binding(Task):
         return super().model_shape() | {"n_prompts": self.length}
 
     def default_model(self) -> dict[str, Any]:
-        return {"kind": "gru-encoder-decoder", "d_model": 60, "d_embed": 10}
+        # A transformer, if one is asked for, must see the whole input before its first output.
+        transformer = {"n_layers": 2, "n_heads": 4, "causal": False}
+        return {"kind": "gru-encoder-decoder", "d_model": 60, "d_embed": 10, **transformer}
 
     def default_recipe(self) -> dict[str, Any]:
         return {"steps": 6000, "batch_size": 128, "lr": 5e-3, "curriculum": "none", "block_steps": 100}

@@ -1,0 +1,68 @@
+"""A GRU's states redrawn with one-hot roles, so that each role's filler has a subspace of its own."""
+
+from dataclasses import dataclass, field
+
+import pandas as pd
+import plotly.graph_objects as go
+import torch
+from jaxtyping import Float
+from plotly.subplots import make_subplots
+from torch import Tensor, nn
+
+from probes import Result, theme
+from workbench.binding.corpus import DIGITS
+from workbench.binding.decomposition import fit_states
+from workbench.binding.task import Binding
+from workbench.binding.trial import Trial
+
+_LATENTS = {"left-to-right": "from_start", "right-to-left": "from_end"}
+
+
+@dataclass(frozen=True, eq=False)
+class Redrawing(Result):
+    """One sequence's states, raw and unbound. `accuracy` is how often unbinding a role of a test
+    sequence's final state gives the right digit."""
+
+    scheme: str
+    accuracy: float
+    digits: tuple[int, ...]
+    states: Float[Tensor, "pos d_model"] = field(repr=False)
+    unbound: Float[Tensor, "pos role filler"] = field(repr=False)
+
+    @property
+    def table(self) -> pd.DataFrame:
+        names = ["position", "role", "digit"]
+        index = pd.MultiIndex.from_product([range(size) for size in self.unbound.shape], names=names)
+        return pd.DataFrame({"strength": self.unbound.flatten().numpy()}, index=index).reset_index()
+
+    def summary(self) -> str:
+        return f"Unbinding with {self.scheme} roles finds the right digit {self.accuracy:.1%} of the time"
+
+    def plot(self) -> go.Figure:
+        read = [" ".join(map(str, self.digits[: end + 1])) for end in range(len(self.digits))]
+        figure = make_subplots(2, 1, vertical_spacing=0.2)
+        scale = {"zmin": -1, "zmax": 1, "colorscale": theme.DIVERGING, "y": read}
+        figure.add_heatmap(z=self.states.numpy(), showscale=False, row=1, col=1, **scale)
+        figure.add_heatmap(z=self.unbound.flatten(1).numpy(), row=2, col=1, **scale)
+        roles = range(self.unbound.shape[1])
+        for role in roles[1:]:
+            figure.add_vline(DIGITS * role - 0.5, line={"color": theme.GREY, "width": 1}, row=2, col=1)
+        ticks = [DIGITS * role + (DIGITS - 1) / 2 for role in roles]
+        figure.update_xaxes(tickvals=ticks, ticktext=[f"role {role}" for role in roles], row=2, col=1)
+        figure.update_xaxes(title="the GRU's own units", row=1, col=1)
+        figure.update_yaxes(type="category", autorange="reversed", showgrid=False)
+        return theme.style(figure, self.summary(), "digits 0 to 9 in each role", "input so far", height=520)
+
+
+def redraw(model: nn.Module, task: Binding, text: str | None = None) -> Redrawing:
+    """Redraw the states of a typed sequence, or of a test one, counting roles from the end that fits better."""
+    trial = Trial.of(model, task)
+    fit = min(fit_states(trial, list(_LATENTS)), key=lambda fit: fit.error)
+    test = task.sequences("test").to(trial.tokens.device)
+    roles = test.latents[_LATENTS[fit.scheme]]
+    found = fit.unbind(trial.states[trial.held_out, -1]).argmax(-1).gather(1, roles.clamp(min=0))
+    accuracy = float((found == test.tokens)[roles >= 0].float().mean())
+    tokens = test.tokens[(roles >= 0).sum(1).argmax()] if text is None else task.encode([text]).tokens[0]
+    with torch.no_grad():
+        states = trial.gru.states(tokens[None])[0].cpu()
+    return Redrawing(fit.scheme, accuracy, tuple(tokens.tolist()), states, fit.unbind(states))

@@ -1,0 +1,85 @@
+"""The two update rules of Yedetore and Kim, each tried in place of one step of a GRU's encoder."""
+
+from dataclasses import dataclass
+
+import pandas as pd
+import plotly.graph_objects as go
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+
+from probes import Result, theme
+from probes.tensor_product.fitting import fit_tensor_product
+from workbench.binding.bars import accuracy_bars
+from workbench.binding.decomposition import fit_states
+from workbench.binding.task import Binding
+from workbench.binding.trial import Trial, with_interval
+
+BIND_NEXT, SHIFT, NO_UPDATE = "bind the next role", "shift, and bind the first", "no update"
+Steps = Float[Tensor, "batch step d_model"]
+
+
+@dataclass(frozen=True, eq=False)
+class UpdateRules(Result):
+    """A row of `table` for each rule and step, and of `overall` for each rule. `accuracy` is that of whole
+    test sequences with that one step taken by the rule. `error` is the rule's squared miss, over the
+    squared length of the true step."""
+
+    overall: pd.DataFrame
+    table: pd.DataFrame
+
+    def __getitem__(self, rule: str) -> float:
+        return float(self.overall.set_index("rule").loc[rule, "accuracy"])
+
+    def summary(self) -> str:
+        return (
+            f"Binding the next role stands in for a step {self[BIND_NEXT]:.0%} of the time, "
+            f"and shifting the roles {self[SHIFT]:.0%}"
+        )
+
+    def plot(self) -> go.Figure:
+        figure = accuracy_bars(self.table, "step", "rule", {NO_UPDATE: theme.GREY})
+        return theme.style(figure, self.summary(), "the digit at which the rule is used", "sequences right")
+
+
+def try_update_rules(model: nn.Module, task: Binding) -> UpdateRules:
+    """Predict each state from the true one before it, from the second digit on, and decode from there."""
+    trial = Trial.of(model, task)
+    test, states = trial[trial.held_out], trial.states[trial.held_out]
+    before, after, taken = states[:, :-1], states[:, 1:], test.mask[:, 1:]
+    predictions = {BIND_NEXT: _bind_next(trial), SHIFT: _shift_and_bind(trial), NO_UPDATE: before}
+    rows = []
+    for rule, predicted in predictions.items():
+        for step, reached in enumerate(taken.T):
+            guess, true = predicted[reached, step], after[reached, step]
+            right = test[reached].right_from(guess, step + 1)
+            error = float((guess - true).square().sum() / (before[reached, step] - true).square().sum())
+            rows.append(
+                {"rule": rule, "step": step + 2, "n": len(right), **with_interval(right), "error": error}
+            )
+    table = pd.DataFrame(rows)
+    totals = table[["accuracy", "error"]].mul(table["n"], axis=0).groupby(table["rule"], sort=False).sum()
+    return UpdateRules((totals / int(taken.sum())).reset_index(), table)
+
+
+def _bind_next(trial: Trial) -> Steps:
+    """h + x ⊗ rᵢ. The bindings are fitted to the steps themselves, which is the best that this rule can do."""
+    digits, taken = trial.tokens[:, 1:], trial.mask[:, 1:]
+    places = torch.arange(digits.shape[1], device=digits.device).expand_as(digits)
+    fit = fit_tensor_product(
+        trial.states.diff(dim=1)[taken],
+        digits[taken][:, None],
+        places[taken][:, None],
+        held_out=trial.held_out[:, None].expand_as(taken)[taken],
+    )
+    test = trial.held_out
+    steps = fit.encode(digits[test].reshape(-1, 1), roles=places[test].reshape(-1, 1))
+    return trial.states[test, :-1] + steps.unflatten(0, digits[test].shape)
+
+
+def _shift_and_bind(trial: Trial) -> Steps:
+    """P(h) + x ⊗ r₁, where P unbinds every right-to-left role and binds its filler to the next."""
+    (fit,) = fit_states(trial, ["right-to-left"])
+    bindings, held = fit.bindings, fit.unbind(trial.states[trial.held_out, :-1])
+    shifted = torch.einsum("bsrf,frd->bsd", held[:, :, :-1], bindings[:, 1:])
+    return fit.bias + shifted + bindings[trial.tokens[trial.held_out, 1:], 0]

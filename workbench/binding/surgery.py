@@ -1,0 +1,77 @@
+"""Swap one filler inside a GRU's state, and see whether the decoder changes that symbol alone."""
+
+from dataclasses import dataclass, replace
+
+import pandas as pd
+import plotly.graph_objects as go
+import torch
+from torch import nn
+
+from probes import Result, theme
+from probes.tensor_product.schemes import Roles
+from workbench.binding.bars import accuracy_bars
+from workbench.binding.corpus import DIGITS
+from workbench.binding.decomposition import fit_states
+from workbench.binding.task import Binding
+from workbench.binding.trial import Trial, random_rotation, with_interval
+
+FINAL, AT_ONCE, RANDOM = "in the final state", "as soon as it is read", "random edit of equal size"
+
+
+@dataclass(frozen=True, eq=False)
+class Surgery(Result):
+    """How often the whole output is the answer to the sequence with one digit changed."""
+
+    overall: pd.DataFrame
+    table: pd.DataFrame
+
+    def __getitem__(self, edit: str) -> float:
+        return float(self.overall.set_index("edit").loc[edit, "accuracy"])
+
+    @property
+    def success(self) -> float:
+        """The share of edits to the final state that succeed."""
+        return self[FINAL]
+
+    def summary(self) -> str:
+        return (
+            f"Swapping a filler in the final state succeeds {self.success:.1%} of the time, "
+            f"and a random edit {self[RANDOM]:.1%}"
+        )
+
+    def plot(self) -> go.Figure:
+        figure = accuracy_bars(self.table, "position", "edit", {RANDOM: theme.GREY})
+        return theme.style(figure, self.summary(), "position of the swapped digit", "edits that succeed")
+
+
+def swap_filler(model: nn.Module, task: Binding, scheme: Roles = "multiplied", seed: int = 0) -> Surgery:
+    """In each test sequence, change a random digit to another by editing the state, and not the input."""
+    trial = Trial.of(model, task)
+    (fit,) = fit_states(trial, [scheme])
+    test, states = trial[trial.held_out], trial.states[trial.held_out]
+    generator, device = torch.Generator().manual_seed(seed), test.tokens.device
+    position = torch.multinomial(test.mask.cpu().float(), 1, generator=generator).to(device)
+    offset = torch.randint(1, DIGITS, position.shape, generator=generator).to(device)
+    places = torch.arange(task.length, device=device)
+    swapped = (test.tokens + offset * (places == position)) % DIGITS
+    # The model goes on reading the old tokens, and is scored against the answer to the new.
+    wanted = replace(test, targets=task.label(swapped, test.mask).targets)
+
+    final = fit.edit(states[:, -1], test.tokens, swapped, test.mask)
+    random = states[:, -1] + (final - states[:, -1]) @ random_rotation(final, seed)
+    early = fit.edit(states[places == position], test.tokens, swapped, places <= position)
+    groups = [(place, rows) for place, rows in enumerate((places == position).T) if rows.any()]
+    outcomes = {
+        edit: [
+            wanted[rows].right_from(edited[rows], place if edit == AT_ONCE else task.length)
+            for place, rows in groups
+        ]
+        for edit, edited in ((FINAL, final), (AT_ONCE, early), (RANDOM, random))
+    }
+    overall = [{"edit": edit, **with_interval(torch.cat(parts))} for edit, parts in outcomes.items()]
+    table = [
+        {"edit": edit, "position": place + 1, **with_interval(right)}
+        for edit, parts in outcomes.items()
+        for (place, _), right in zip(groups, parts, strict=True)
+    ]
+    return Surgery(pd.DataFrame(overall), pd.DataFrame(table))
