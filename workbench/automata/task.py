@@ -154,13 +154,13 @@ class Simulation(Task):
         return super().model_shape() | {"n_ctx": self.length * self.stride}
 
     def default_model(self) -> dict[str, Any]:
-        if self.scratchpad:
-            return {"kind": "transformer", "n_layers": 1, "d_model": 48, "n_heads": 4, "positions": "alibi"}
-        return {"kind": "transformer", "n_layers": 3, "d_model": 48, "n_heads": 4, "d_mlp": 128}
+        model = {"kind": "transformer", "n_layers": 3, "d_model": 48, "n_heads": 4, "d_mlp": 128}
+        recency = {"n_layers": 1, "positions": "alibi", "alibi_slope": 1.0}
+        return model | {"act_fn": "gelu"} | (recency if self.scratchpad else {})
 
     def default_recipe(self) -> dict[str, Any]:
-        steps = 2000 if self.scratchpad else max(2000, 160 * self.length)
-        return {"steps": steps, "batch_size": 32, "optimizer": "muon", "weight_decay": 0.01}
+        steps = 2000 if self.scratchpad else max(2000, 150 * self.length)
+        return {"steps": steps, "batch_size": 32, "optimizer": "muon", "weight_decay": 0.1}
 
     def _batch(self, symbols: Sequences, states: Sequences) -> Batch:
         if self.scratchpad:
