@@ -9,7 +9,7 @@ import torch
 
 from benchmarks import decoding, instruments, recurrent, training
 from benchmarks.comparison import Comparison, timer
-from workbench.devices import describe_device, resolve_device
+from workbench.devices import describe_device, keep_freed_memory, resolve_device
 from workbench.training.graphs import own_stream
 
 GROUPS: dict[str, Callable[[torch.device], Iterable[Comparison]]] = {
@@ -41,6 +41,7 @@ def main() -> int:
     on_cpu = device.type == "cpu"
     # Set before the thread pool starts, so that every thread of both sides inherits it.
     torch.set_flush_denormal(True)
+    keep_freed_memory()
     torch.set_num_threads(given.threads)
 
     rate, missed = matrix_multiply_rate(device), False

@@ -23,6 +23,7 @@ def main(arguments: list[str]) -> None:
         first.add_argument("task", choices=BY_TASK)
         first.parse_args(arguments[:1])
     task_class = task_type(arguments[0])
+    from workbench.devices import keep_freed_memory
     from workbench.models.kinds import CONFIGS
     from workbench.training.loop import train
     from workbench.training.recipe import Recipe
@@ -47,6 +48,7 @@ def main(arguments: list[str]) -> None:
         }
 
     task, command = task_class(**settings("task")), command_line("train", *arguments)
+    keep_freed_memory()
     try:
         run = train(
             task, settings("model"), settings("recipe"),

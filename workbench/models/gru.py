@@ -15,7 +15,7 @@ from transformer_lens import ActivationCache
 from workbench.errors import InputError
 from workbench.models.base import HookedModel, ModelConfig, Site, Weights, parameter
 from workbench.models.layers import Embed, Unembed
-from workbench.models.stack import _as_tokens
+from workbench.models.stack import as_tokens
 
 State = Float[Tensor, "batch d_model"]
 States = Float[Tensor, "batch pos d_model"]
@@ -173,7 +173,7 @@ class RecurrentModel(HookedModel):
         return output, cache
 
     def _inputs(self, tokens: Tensor, mask: Tensor | None) -> tuple[Float[Tensor, "batch pos d_embed"], Mask]:
-        tokens = _as_tokens(tokens.to(self.embed.W_E.device))
+        tokens = as_tokens(tokens.to(self.embed.W_E.device))
         if mask is not None and mask.shape != tokens.shape:
             raise InputError(f"the mask has shape {list(mask.shape)}, and the tokens {list(tokens.shape)}")
         return self.hook_embed(self.embed(tokens)), None if mask is None else mask.to(

@@ -52,7 +52,7 @@ class Stack(Configured):
         blocks = list(self.blocks)[start_at_layer:stop_at_layer]
         resid = inputs
         if start_at_layer is None:
-            tokens = _as_tokens(inputs)
+            tokens = as_tokens(inputs)
             resid = self._embed(tokens, 0 if past is None else past.position)
             if blocks and mask is None and past is None and self._first_layer_sees_types_alone():
                 first = blocks.pop(0)
@@ -110,10 +110,10 @@ class Stack(Configured):
 
     def to_tokens(self, tokens: Any, **_: Any) -> Int[Tensor, "batch pos"]:
         """Token numbers as a batch. These models have no tokenizer: `task.encode` reads text."""
-        return _as_tokens(torch.as_tensor(tokens, device=self.W_E.device))
+        return as_tokens(torch.as_tensor(tokens, device=self.W_E.device))
 
 
-def _as_tokens(tokens: Tensor) -> Int[Tensor, "batch pos"]:
+def as_tokens(tokens: Tensor) -> Int[Tensor, "batch pos"]:
     if tokens.is_floating_point() or tokens.ndim not in (1, 2) or tokens.numel() == 0:
         raise InputError(
             f"tokens must be integers of shape [batch, pos], not {tokens.dtype} {list(tokens.shape)}"

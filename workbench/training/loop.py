@@ -22,12 +22,13 @@ from workbench.training.recipe import Recipe
 from workbench.training.runs import Run, describe, load_run
 
 SECONDS_BETWEEN_SAVES = 20
+DIVERGED_LOSS = 1e6
 ModelSettings = ModelConfig | Mapping[str, Any] | None
 RecipeSettings = Recipe | Mapping[str, Any] | None
 
 
 class Diverged(InputError):
-    """The loss stopped being a finite number."""
+    """The loss blew up, or stopped being a number."""
 
 
 def train(
@@ -132,7 +133,7 @@ def _fit(learner: Learner, runs: Sequence[OpenRun], show: bool) -> None:
                 run.metrics.append([step, length, loss, right, round(seconds, 2)])
             bar.set_postfix(length=length, accuracy=f"{max(row[1] for row in metrics):.1%}", refresh=False)
             bar.update(len(steps))
-            if not any(math.isfinite(loss) for loss, _ in metrics):
+            if not any(loss < DIVERGED_LOSS for loss, _ in metrics):
                 return
             if step in recipe.checkpoint_steps():
                 for run, weights in zip(runs, learner.weights(), strict=True):
@@ -146,7 +147,7 @@ def _fit(learner: Learner, runs: Sequence[OpenRun], show: bool) -> None:
 def _conclude(
     run: OpenRun, task: Task, config: ModelConfig, weights: dict[str, torch.Tensor]
 ) -> Run | Diverged:
-    broken = [int(row[0]) for row in run.metrics if not math.isfinite(row[2])]
+    broken = [int(row[0]) for row in run.metrics if not row[2] < DIVERGED_LOSS]
     if broken or not all(weight.isfinite().all() for weight in weights.values()):
         return Diverged(f"training diverged by step {min(broken, default=run.step)}: try a lower rate")
     model = config.build(weights=weights).eval()

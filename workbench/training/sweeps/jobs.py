@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from workbench.devices import resolve_device
+from workbench.devices import keep_freed_memory, resolve_device
 from workbench.errors import InputError
 from workbench.files import read_versioned, write_json
 from workbench.task import Task, accuracy
@@ -64,6 +64,7 @@ def is_settled(root: Path, cell: Cell, seed: int, measure: Measure | None) -> bo
 def work(jobs: Sequence[Job], root: Path, device: str) -> None:
     """Do jobs side by side: a GPU overlaps their small kernels, each job being on its own stream."""
     torch.set_num_threads(1)
+    keep_freed_memory()
     resolved = resolve_device(device)
     if resolved.index is not None:
         torch.cuda.set_device(resolved)
