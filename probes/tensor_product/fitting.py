@@ -39,7 +39,7 @@ def fit_tensor_product(
 
     `held_out` is a share of the distinct sequences, or a boolean per sequence. `substitute(fitted, rows)`
     gets the fitted vectors of the held-out `rows`, runs the model on them and says which came out right.
-    The widths are upper limits. Multiplied roles are square matrices of at most `d_role` entries.
+    The widths are upper limits. Multiplied roles are `d_role × d_role` matrices.
     """
     data = _Data(vectors, fillers, mask)
     return next(data.fits({None: roles}, substitute, held_out, d_filler, [d_role], seed))
@@ -124,9 +124,7 @@ class _Data:
             if scored.dtype != torch.bool or scored.shape != (len(self.sequences.ids),):
                 raise ValueError("held_out must be a share, or one boolean for each sequence")
         if scored.all() or not scored.any():
-            raise ValueError(
-                "there are too few sequences to fit on some and score on others with the same roles"
-            )
+            raise ValueError("there are too few sequences to fit on some and score on others")
         for scheme, roles_given, roles_assigned in zip(schemes, given, assigned, strict=True):
             problem = self._problem(roles_assigned, ~scored[self.owner])
             options = [scheme.vectors(problem.roles.names, width) for width in widths]
@@ -135,7 +133,7 @@ class _Data:
                 parts = (solution.filler_vectors, solution.weight, solution.bias)
                 size = sum(x.numel() for x in (*parts, *solution.role_parameters.values()))
                 fit = TensorProduct(
-                    scheme.name, torch.nan, None, size, solution.role_vectors.shape[1],
+                    scheme.name, torch.nan, None, size, role_vectors.width,
                     problem.fillers.names, problem.roles.names, scheme, solution, self.like,
                 )  # fmt: skip
                 yield self._scored(fit, roles_given, scored.nonzero()[:, 0], problem.mean, substitute)

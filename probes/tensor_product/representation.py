@@ -46,7 +46,7 @@ class TensorProduct(Result):
 
     @property
     def role_parameters(self) -> dict[str, Tensor]:
-        """What the role vectors are made from: `table`; `step`, `first`; `L`, `R`, `v`, `w`; or `L`, `u`, `R`."""
+        """What makes the role vectors: `table`; `step`, `first`; `L`, `R`, `v`, `w`; or `L`, `u`, `R`."""
         return {name: x.to(self._like) for name, x in self._solution.role_parameters.items()}
 
     @property
@@ -73,7 +73,7 @@ class TensorProduct(Result):
         return self._bindings[pair].to(self._like, copy=True)
 
     def unbind(self, vectors: Float[Tensor, "*batch d"]) -> Float[Tensor, "*batch role filler"]:
-        """Redraw vectors with one-hot roles and fillers: near 1 where that filler has that role, else near 0."""
+        """Redraw vectors with one-hot roles: near 1 where that filler has that role, else near 0."""
         fit, vectors = self._solution, self._checked(vectors)
         counts = torch.einsum("...d,frd->...rf", vectors.cpu().double(), fit.unbinder) + fit.unbinder_bias.T
         return counts.to(vectors)

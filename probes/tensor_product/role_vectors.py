@@ -1,6 +1,5 @@
 """The ways to make role vectors from learned parameters: a free table, or powers of a matrix."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -112,13 +111,7 @@ class Summed(_Powers):
 
 
 class Multiplied(_Powers):
-    """The role a places from the start and b from the end is the square matrix Lᵃ u Rᵇ, flattened.
-
-    Its side is the square root of `width`, rounded down, so that it is no larger than other schemes' roles.
-    """
-
-    def __init__(self, roles: Sequence[Any], width: int) -> None:
-        super().__init__(roles, math.isqrt(width))
+    """The role a places from the start and b from the end is the square matrix Lᵃ u Rᵇ, flattened."""
 
     def unconstrained(self) -> Parameters:
         step, first = _shift(self.width), _eye(self.width)[0]

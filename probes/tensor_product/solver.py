@@ -87,7 +87,7 @@ class Problem:
         return self._solution(fillers, parameters, role_vectors(parameters))
 
     def _leading(self, axis: int, width: int) -> Float[Tensor, "symbol width"]:
-        """The directions among the fillers (axis 0) or roles (axis 1) in which the mean vector varies most."""
+        """The directions among fillers (axis 0) or roles (axis 1) in which the mean vector varies most."""
         means = (self.cross / self.totals.clamp(min=1).sqrt()[..., None]).movedim(axis, 0).flatten(1)
         means = torch.nn.functional.pad(means, (0, max(0, width - means.shape[1])))
         directions = torch.linalg.svd(means, full_matrices=False).U[:, :width]

@@ -18,7 +18,7 @@ _GATE, _UNIT = 200.0, 10.0
 
 
 def construct(task: Binding, device: Device = "auto") -> GRUEncoderDecoder:
-    """An exact model for copy, which binds the next role, or for reverse, which shifts and binds the first."""
+    """An exact model: for copy it binds the next role, and for reverse it shifts and binds the first."""
     if task.operation not in ("copy", "reverse"):
         raise InputError(f"there is no construction for {task.operation}; there are for copy and reverse")
     roles = torch.eye(task.length)

@@ -23,6 +23,7 @@ from workbench.binding.task import Binding
 from workbench.binding.trial import Trial, random_rotation
 
 CONTROLS = 3
+_AS_GOOD = 0.05
 # Roles that always occur together give the same direction, up to the fit's small ridge.
 _NEGLIGIBLE = 1e-3
 
@@ -40,7 +41,8 @@ class RebuiltGate(Result):
     removed: float
 
     def summary(self) -> str:
-        best = self.table.loc[(self.table["accuracy"] - self.table["control"]).idxmax()]
+        near_best = self.table[self.table["accuracy"] >= self.table["accuracy"].max() - _AS_GOOD]
+        best = near_best.loc[near_best["rank"].idxmin()]
         return (
             f"W_hz rebuilt from {best['rank']} directions of {best['scheme']} roles keeps "
             f"{best['accuracy']:.0%} of sequences right, and from random ones {best['control']:.0%}"
@@ -73,7 +75,7 @@ def rebuild_gate(
 
     def accuracy(W_hz: Tensor) -> float:
         edited.encoder.W_hz.copy_(W_hz)
-        return float(test.right(edited(test.tokens, test.mask)).float().mean())
+        return float(test.right(edited(test.tokens, test.mask)).double().mean())
 
     rows = []
     for fit in fit_states(trial, schemes):

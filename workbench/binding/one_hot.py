@@ -55,7 +55,7 @@ class Redrawing(Result):
 
 
 def redraw(model: nn.Module, task: Binding, text: str | None = None) -> Redrawing:
-    """Redraw the states of a typed sequence, or of a test one, counting roles from the end that fits better."""
+    """Redraw the states of a typed or a test sequence, counting roles from the end that fits better."""
     trial = Trial.of(model, task)
     fit = min(fit_states(trial, list(_LATENTS)), key=lambda fit: fit.error)
     test = task.sequences("test").to(trial.tokens.device)

@@ -63,7 +63,7 @@ def try_update_rules(model: nn.Module, task: Binding) -> UpdateRules:
 
 
 def _bind_next(trial: Trial) -> Steps:
-    """h + x ⊗ rᵢ. The bindings are fitted to the steps themselves, which is the best that this rule can do."""
+    """h + x ⊗ rᵢ. The bindings are fitted to the steps themselves: the best that this rule can do."""
     digits, taken = trial.tokens[:, 1:], trial.mask[:, 1:]
     places = torch.arange(digits.shape[1], device=digits.device).expand_as(digits)
     fit = fit_tensor_product(

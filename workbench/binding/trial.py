@@ -1,4 +1,4 @@
-"""What every experiment here starts from: sequences to fit on, unseen ones to score on, and a GRU's states."""
+"""What each experiment starts from: sequences to fit on, unseen ones to score on, and a GRU's states."""
 
 from dataclasses import dataclass
 from functools import cached_property
