@@ -7,8 +7,10 @@ from typing import Any
 _HOMES = {
     "Automaton": "automaton",
     "Simulation": "task",
+    "analyse": "algebra.analysis",
     "cascade": "algebra.holonomy",
     "construct": "constructions",
+    "from_regex": "readers.regex",
     "from_table": "automaton",
     "load": "loading",
 }

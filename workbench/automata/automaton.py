@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from jaxtyping import Bool, Int
@@ -11,6 +11,9 @@ from pydantic import model_validator
 
 from workbench.errors import InputError, unknown
 from workbench.settings import Settings
+
+if TYPE_CHECKING:
+    import plotly.graph_objects as go
 
 MAX_STATES, MAX_SYMBOLS, MAX_TRANSITIONS = 5_040, 1_024, 1_000_000
 logger = logging.getLogger("workbench.automata")
@@ -104,6 +107,17 @@ class Automaton(Settings):
             raise unknown("state", state, self.states)
         return self.replace(start=self.states.index(state) if isinstance(state, str) else state)
 
+    def plot(self) -> "go.Figure":
+        """Draw the state graph."""
+        from workbench.automata.drawings.states import state_scene
+
+        return state_scene(self).figure()
+
+    def _repr_svg_(self) -> str | None:
+        from workbench.automata.drawings.states import drawable, state_scene
+
+        return state_scene(self).svg() if drawable(self) else None
+
     def __repr__(self) -> str:
         return f"Automaton({self.name!r}, {self.n_states} states, {self.n_symbols} symbols)"
 
@@ -158,7 +172,7 @@ def from_table(
     if missing:
         automaton = _with_sink(automaton, rows, missing)
     for notice in automaton.notices:
-        logger.warning("%s: %s", automaton.name, notice)
+        logger.warning("notice: %s: %s", automaton.name, notice)
     return automaton
 
 

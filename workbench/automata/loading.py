@@ -4,12 +4,52 @@ from pathlib import Path
 
 from workbench.automata.automaton import Automaton
 from workbench.automata.catalogue import EXAMPLES, by_name
-from workbench.errors import unknown
+from workbench.automata.readers.dot import read_dot
+from workbench.automata.readers.jflap import read_jflap
+from workbench.automata.readers.tables import read_csv
+from workbench.errors import InputError
+
+MAX_FILE_BYTES = 2_000_000
+_READERS = {
+    **dict.fromkeys((".jff", ".xml"), read_jflap),
+    **dict.fromkeys((".dot", ".gv"), read_dot),
+    **dict.fromkeys((".csv", ".tsv", ".txt"), read_csv),
+}
 
 
 def load(source: str | Path, start: int | str | None = None) -> Automaton:
-    """An automaton of the catalogue, such as "S5". `start` overrides the start state."""
-    automaton = by_name(str(source))
-    if automaton is None:
-        raise unknown("automaton", source, EXAMPLES)
+    """An automaton from the catalogue ("S5"), a JFLAP, DOT or CSV file, or a pattern ("regex:(ab)*").
+
+    `start` is a state's name or number, in place of the one that the source marks.
+    """
+    if isinstance(source, str) and source.startswith("regex:"):
+        from workbench.automata.readers.regex import from_regex
+
+        automaton = from_regex(source.removeprefix("regex:"))
+    elif isinstance(source, str) and (named := by_name(source)) is not None:
+        automaton = named
+    elif isinstance(source, str | Path):
+        return _read(Path(source).expanduser(), start)
+    else:
+        raise InputError(f"load takes a name or a path, not {source!r:.40}; `from_table` takes a table")
     return automaton if start is None else automaton.starting_at(start)
+
+
+def _read(path: Path, start: int | str | None) -> Automaton:
+    reader = _READERS.get(path.suffix.lower())
+    if not path.exists():
+        if path.suffix or len(path.parts) > 1:
+            raise InputError(f"there is no file {path}")
+        raise InputError(f"unknown automaton {str(path)!r}: give a file or a name like {', '.join(EXAMPLES)}")
+    if reader is None or path.is_dir():
+        raise InputError(f"{path} is not an automaton's file, whose name ends in {', '.join(_READERS)}")
+    with path.open("rb") as file:
+        content = file.read(MAX_FILE_BYTES + 1)
+    if len(content) > MAX_FILE_BYTES:
+        raise InputError(f"{path} is larger than the limit of {MAX_FILE_BYTES:,} bytes")
+    try:
+        return reader(content).complete(path.stem, start)
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text (byte {error.start}): save it as UTF-8") from None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None

@@ -40,10 +40,7 @@ class Skeleton:
         self._packed, self._comparisons = np.packbits(self.members, axis=1), 0
         self.heights = np.zeros(len(self.members), dtype=np.int64)
         sources = np.arange(len(self.images)).repeat(self.images.shape[1])
-        graph = coo_array(
-            (np.ones(len(sources)), (sources, self.images.ravel())), shape=(len(self.sizes),) * 2
-        )
-        component = connected_components(graph, connection="strong")[1]
+        component = strong_components(sources, self.images.ravel(), len(self.images))
         self.family: dict[int, Family] = {}
         self.families: list[Family] = []
         for number in np.flatnonzero(self.sizes > 1).tolist():
@@ -105,6 +102,12 @@ class Skeleton:
                 if (height := 1 + int(self.heights[below[family]].max())) != family.height:
                     self.heights[list(family.tiles)] = family.height = height
                     settled = False
+
+
+def strong_components(sources: np.ndarray, targets: np.ndarray, n_nodes: int) -> Int[np.ndarray, " node"]:
+    """A label per node of a directed graph, shared by the nodes that can reach one another."""
+    graph = coo_array((np.ones(len(sources)), (sources, targets)), shape=(n_nodes, n_nodes))
+    return np.asarray(connected_components(graph, connection="strong")[1])
 
 
 def _orbit(

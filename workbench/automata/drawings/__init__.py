@@ -1,0 +1,1 @@
+"""Pictures of automata, cascades and semigroups."""

@@ -1,0 +1,1 @@
+"""Readers of the files in which people keep automata. Each gives a `Sketch`."""
