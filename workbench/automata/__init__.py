@@ -10,6 +10,8 @@ _HOMES = {
     "analyse": "algebra.analysis",
     "cascade": "algebra.holonomy",
     "construct": "constructions",
+    "diagnose": "diagnosis",
+    "extract": "diagnosis.extraction",
     "from_regex": "readers.regex",
     "from_table": "automaton",
     "load": "loading",

@@ -66,8 +66,7 @@ class Simulation(Task):
         p, size = self.symbol_probabilities, self.automaton.n_symbols
         if len(p) != size or min(p) < 0 or abs(sum(p) - 1) > 0.01 + 1e-9:
             raise ValueError(f"probabilities must be {size} non-negative numbers that sum to 1")
-        direct = self.classes == tuple(range(self.automaton.n_states))
-        if self.scratchpad and not (direct and self.label_probability == 1):
+        if (not self.is_direct or self.label_probability < 1) and self.scratchpad:
             raise ValueError("a scratchpad shows every state, so its labels cannot be indirect or sparse")
         return self
 
@@ -82,6 +81,11 @@ class Simulation(Task):
     def classes(self) -> tuple[int, ...]:
         """The right answer in each state."""
         return _classes(self.automaton, self.labels)
+
+    @property
+    def is_direct(self) -> bool:
+        """Whether the answer is the state itself."""
+        return self.classes == tuple(range(self.automaton.n_states))
 
     @property
     def stride(self) -> int:

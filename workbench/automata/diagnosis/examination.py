@@ -1,0 +1,106 @@
+"""Gather the evidence on a model: all of it for a diagnosis, and what decides for a row of a sweep."""
+
+from itertools import product
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import nn
+
+from workbench.automata.algebra.quotients import abelian_classes
+from workbench.automata.diagnosis.forecast import Forecast, skewed
+from workbench.automata.diagnosis.heads import head_roles
+from workbench.automata.diagnosis.readouts import probe_table, shuffling
+from workbench.automata.diagnosis.result import Diagnosis
+from workbench.automata.diagnosis.subject import Subject
+from workbench.automata.diagnosis.tracking import Classes, Record, accuracy_by_position
+from workbench.automata.diagnosis.verdict import Part, Verdict, decide
+from workbench.automata.task import Simulation
+
+_SWEEP_EFFORT = 0.5
+
+
+@torch.no_grad()
+def diagnose(model: nn.Module, task: Simulation, *, seed: int = 0, effort: float = 1.0) -> Diagnosis:
+    """Name the mechanism: flat, scan, sequential, quotient, mixed or undetermined.
+
+    `task` should be the one that the model was trained on. `effort` scales the number of sequences used.
+    """
+    subject = Subject(model, task, seed, effort)
+    record = Record.of(subject)
+    verdict = decide(subject, record)
+    of_states = _views(task, verdict)
+    of_answers = of_states if task.is_direct else {"label": np.arange(task.n_classes)}
+    probed = of_states if task.is_direct else {"label": np.array(task.classes), **of_states}
+    middles = [part.middle.assign(part=part.name) for part in verdict.parts]
+    return Diagnosis(
+        mechanism=verdict.mechanism,
+        reason=verdict.reason,
+        accuracy=record.accuracy(np.arange(task.n_classes)),
+        quotient=None if verdict.quotient is None else tuple(verdict.quotient.tolist()),
+        parts=_parts_table(verdict.parts),
+        by_position=accuracy_by_position(record, of_answers),
+        prefix_patching=_prefix_table(verdict.parts),
+        middle_patching=pd.concat(middles, ignore_index=True) if middles else pd.DataFrame(),
+        probes=probe_table(subject, probed),
+        shuffling=shuffling(subject, of_answers),
+        heads=head_roles(subject),
+        forecast=Forecast.of(subject, record, verdict.mechanism),
+    )
+
+
+@torch.no_grad()
+def measure(model: nn.Module, task: Simulation) -> dict[str, Any]:
+    """A sweep's columns: the mechanism, and the forecast's mean error over skewed token probabilities.
+
+    `unchanged_error` is that of expecting the accuracy to stay as it is.
+    """
+    subject = Subject(model, task, effort=_SWEEP_EFFORT)
+    record = Record.of(subject)
+    verdict = decide(subject, record)
+    forecast, usual = (
+        Forecast.of(subject, record, verdict.mechanism),
+        record.accuracy(np.arange(task.n_classes)),
+    )
+    shifts, errors = skewed(task).values(), []
+    for shifted in shifts:
+        other = Subject(model, shifted, effort=_SWEEP_EFFORT)
+        symbols = other.draw(other.rows(0.2 / len(shifts), task.length, least=64, most=512), stream=8)
+        actual = float((other.answers(symbols) == other.truth(symbols)).float().mean())
+        errors.append([abs(forecast.accuracy(shifted) - actual), abs(usual - actual)])
+    spans = [" ".join(map(str, part.spread.typical_spans)) for part in verdict.parts if part.spread]
+    columns: dict[str, Any] = {"mechanism": verdict.mechanism, "spans": " / ".join(spans)}
+    means = np.mean(errors, 0).round(4).tolist() if errors else [None, None]
+    return columns | dict(zip(("forecast_error", "unchanged_error"), means, strict=True))
+
+
+def _views(task: Simulation, verdict: Verdict) -> dict[str, Classes]:
+    """The state, and the quotients of it that are worth looking at."""
+    views, abelian = {"state": np.arange(task.automaton.n_states)}, abelian_classes(task.automaton)
+    if 0 < abelian.max() < len(abelian) - 1:
+        views["abelian class"] = abelian
+    if verdict.quotient is not None and not np.array_equal(verdict.quotient, abelian):
+        views["tracked class"] = verdict.quotient
+    return views
+
+
+def _parts_table(parts: list[Part]) -> pd.DataFrame:
+    rows = [
+        (p.name, p.mechanism, p.pairs.window, len(p.pairs.base), p.follows)
+        + ((p.spread.leaps, p.spread.typical_spans) if p.spread else (np.nan, None))
+        + (p.evidence,)
+        for p in parts
+    ]
+    columns = ["part", "mechanism", "window", "pairs", "follows", "leaps", "spans", "evidence"]
+    return pd.DataFrame(rows, columns=columns)
+
+
+def _prefix_table(parts: list[Part]) -> pd.DataFrame:
+    rows = [
+        (part.name, depth, prefix, spread.restored[depth, step].mean())
+        for part in parts
+        if (spread := part.spread)
+        for depth, (step, prefix) in product(range(len(spread.restored)), enumerate(spread.prefixes))
+    ]
+    return pd.DataFrame(rows, columns=["part", "depth", "prefix", "restored"])

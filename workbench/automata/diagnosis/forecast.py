@@ -1,0 +1,125 @@
+"""Where a model will fail, judged from its answers on its own distribution alone."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from probes import Result, theme
+from workbench.automata.diagnosis.risk import Risk
+from workbench.automata.diagnosis.subject import Subject
+from workbench.automata.diagnosis.tracking import Record
+from workbench.automata.sampling import Sequences, draw_runs
+from workbench.automata.task import Simulation
+from workbench.errors import InputError
+
+SKEWS, STRETCHES = (0.05, 0.25, 0.75, 0.95), (2, 4)
+_MOST_SKEWED, _FORECAST_TOKENS = 3, 2**14
+
+
+def skewed(task: Simulation) -> dict[str, Simulation]:
+    """The task with one symbol made rare or common, and the others in their old proportions."""
+    names, old = task.automaton.symbols, np.array(task.symbol_probabilities)
+    shifts = {}
+    for symbol in [1] if len(old) == 2 else range(min(len(old), _MOST_SKEWED)):
+        others = np.where(np.arange(len(old)) == symbol, 0, old)
+        for share in SKEWS if others.any() else ():
+            new = others / others.sum() * (1 - share)
+            new[symbol] = share
+            shifts[f"Pr({names[symbol]}) = {share}"] = task.vary(probabilities=new.tolist())
+    return shifts
+
+
+@dataclass(frozen=True, eq=False)
+class Forecast(Result):
+    """Errors seen on the training distribution, extrapolated to others. It holds no model, and runs none."""
+
+    task: Simulation = field(repr=False)
+    risk: Risk = field(repr=False)
+    mistakes: Int[np.ndarray, " class"] = field(repr=False)
+    """The commonest wrong answer for each right one."""
+    repeats: Float[np.ndarray, " class"] = field(repr=False)
+    """The share of the wrong answers that it accounts for."""
+    beyond: float | None = field(repr=False)
+    """The chance of an error past the task's length; None if the model carries on as before."""
+    longest: float = field(repr=False)
+
+    @classmethod
+    def of(cls, subject: Subject, record: Record, mechanism: str) -> "Forecast":
+        task, size = subject.task, subject.task.n_classes
+        blind = 1 - float((record.guesses(np.arange(size)) == record.truth)[:, task.length // 2 :].mean())
+        wrong = record.truth != record.answers
+        cells, counts = np.unique(
+            record.truth[wrong] * (size + 1) + record.answers[wrong], return_counts=True
+        )
+        (truths, answers), mistakes, repeats = (
+            np.divmod(cells, size + 1),
+            (np.arange(size) + 1) % size,
+            np.ones(size),
+        )
+        order, totals = counts.argsort(), np.bincount(truths, counts, size)
+        mistakes[truths[order]], repeats[truths[order]] = answers[order], (counts / totals[truths])[order]
+        # One step's rule holds at any length, unless it leans on absolute positions. So does a look at
+        # the latest write, whereas a counter's sums and a scan's depth are tied to the length.
+        moves = task.automaton.moves
+        only_writes = ((moves == moves[0]).all(0) | (np.arange(len(moves)) == moves.T).all(1)).all()
+        local = mechanism == "sequential" or (mechanism == "flat" and only_writes)
+        beyond = None if local and subject.positions not in ("learned", "sinusoidal") else blind
+        risk = Risk.fit(record.symbols.numpy(), record.margins, blind)
+        return cls(task, risk, mistakes, repeats, beyond, subject.longest)
+
+    def chances(self, symbols: Sequences) -> Float[np.ndarray, "batch pos"]:
+        """The chance that each answer is wrong."""
+        if symbols.shape[1] > self.longest:
+            raise InputError(f"the input has {symbols.shape[1]} symbols, and the model reads {self.longest}")
+        seen = self.risk(symbols[:, : self.task.length].cpu().numpy())
+        extra = np.full((len(seen), symbols.shape[1] - seen.shape[1]), self.beyond or 0.0)
+        return np.concatenate([seen, np.maximum(extra, seen[:, -1:])], 1)
+
+    def accuracy(self, task: Simulation) -> float:
+        """The accuracy to expect on a variant of the task, from `task.vary`."""
+        if (task.automaton, task.classes) != (self.task.automaton, self.task.classes):
+            raise InputError(
+                "a forecast holds for other probabilities and lengths, not for another automaton or labels"
+            )
+        n, generator = max(8, _FORECAST_TOKENS // task.length), torch.Generator().manual_seed(0)
+        symbols = draw_runs(task.automaton, task.symbol_probabilities, n, task.length, generator)[0]
+        return 1 - float(self.chances(symbols).mean())
+
+    def predict(self, tokens: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch pos"]:
+        """The model's likeliest answers: the right one, or its usual mistake where that is likelier."""
+        tokens, stride = torch.atleast_2d(torch.as_tensor(tokens)), self.task.stride
+        symbols = tokens[:, ::stride].cpu()
+        truth, wrong = self.task.label(symbols).targets[:, ::stride].numpy(), self.chances(symbols)
+        expected = np.where(wrong * self.repeats[truth] > 1 - wrong, self.mistakes[truth], truth)
+        return tokens.new_tensor(expected).repeat_interleave(stride, 1)[:, : tokens.shape[1]]
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        """The forecast for some standard shifts. Learned positions make a longer input unreadable."""
+        shifts = {"as trained": self.task, **skewed(self.task)}
+        lengths = [n * self.task.length for n in STRETCHES if n * self.task.length <= _FORECAST_TOKENS]
+        shifts |= {f"length {length}": self.task.vary(length=length) for length in lengths}
+        rows = [
+            (name, self.accuracy(task) if (readable := task.length <= self.longest) else np.nan, readable)
+            for name, task in shifts.items()
+        ]
+        return pd.DataFrame(rows, columns=["shift", "accuracy", "readable"])
+
+    def summary(self) -> str:
+        worst = self.table.loc[self.table["accuracy"].idxmin()]
+        if worst["accuracy"] >= 0.995:
+            return "No shift that the model can read is forecast to break it"
+        return f"Accuracy is forecast to be lowest, {worst['accuracy']:.0%}, at {worst['shift']}"
+
+    def plot(self) -> go.Figure:
+        table = self.table[self.table["readable"]]
+        names = [theme.text(name) for name in table["shift"]]
+        figure = go.Figure(go.Bar(x=names, y=table["accuracy"], marker_color=theme.colour("forecast")))
+        theme.reference_line(figure.update_yaxes(tickformat=".0%"), table["accuracy"].iloc[0], "as trained")
+        return theme.style(figure, theme.text(self.summary()), "input distribution", "forecast accuracy")

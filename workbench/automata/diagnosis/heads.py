@@ -1,0 +1,111 @@
+"""What each attention head does: match its pattern to an ideal one, then test the match by intervention."""
+
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+import probes
+from workbench.automata.diagnosis.subject import Subject
+from workbench.automata.labels import walls
+from workbench.automata.sampling import walk
+from workbench.task import UNSCORED
+
+COLUMNS = ["layer", "head", "role", "match", "intact", "ablated", "idealised", "confirmed"]
+MATCH, MATTERS = 0.7, 0.02
+_LONGEST = 128
+
+Pattern = Float[Tensor, "batch query key"]
+Ideal = tuple[Pattern, Bool[Tensor, "batch query"]]
+
+
+def head_roles(subject: Subject) -> pd.DataFrame:
+    """A row per head, with the accuracy when it is mean-ablated, and when given its role's ideal pattern.
+
+    A role is confirmed if the ablation hurts, and the ideal pattern makes good three quarters of the loss.
+    """
+    sites = subject.sites("blocks.*.attn.hook_pattern")
+    if not sites:
+        return pd.DataFrame(columns=COLUMNS)
+    model, length = subject.model, min(subject.task.length, _LONGEST)
+    passes = len(sites) * model.cfg.n_heads * 1.5  # type: ignore[union-attr, operator]
+    symbols = subject.draw(subject.rows(0.2, length * passes, least=4, most=48), stream=3, length=length)
+    batch = subject.task.label(symbols).to(subject.device)
+    tokens, targets, events = batch.tokens, batch.targets, _events(subject, symbols)
+    ablations, scored = probes.ablate_heads(model, tokens, targets), targets != UNSCORED
+    intact, rows = ablations["intact"], []
+    for layer, site in enumerate(sites):
+        patterns = probes.capture(model, tokens, site, store=False, progress=False)[site]
+        for head, pattern in enumerate(patterns.unbind(1)):
+            ablated = ablations[f"L{layer}H{head}"]
+            role, match, idealised = "dispensable", np.nan, np.nan
+            if intact - ablated >= MATTERS:
+                ideals = _ideals(pattern, tokens, events, scored)
+                matches = {name: _overlap(pattern, ideal, scored) for name, ideal in ideals.items()}
+                # The counter's ideal fits any head that looks at one place, so it is the last resort.
+                role = next((name for name in _best_first(matches) if matches[name] >= MATCH), "other")
+                match = matches.get(role, max(matches.values()))
+                if role in ideals:
+                    with probes.edit(model, site, partial(_with_ideal, head=head, ideal=ideals[role])):
+                        idealised = float((model(tokens).argmax(-1) == targets)[scored].float().mean())
+            confirmed = bool(intact - idealised <= (intact - ablated) / 4)
+            rows.append((layer, head, role, match, intact, ablated, idealised, confirmed))
+    return pd.DataFrame(rows, columns=COLUMNS)
+
+
+def _best_first(matches: dict[str, float]) -> list[str]:
+    return sorted(matches, key=lambda name: (name == "uniform counter", -matches[name]))
+
+
+def _events(subject: Subject, symbols: Tensor) -> dict[str, Bool[Tensor, "batch key"]]:
+    """The places that a head might look back to."""
+    automaton, stride = subject.task.automaton, subject.task.stride
+    moves = automaton.moves
+    resets = (moves == moves[0]).all(0)
+    found = {"latest write": torch.tensor(resets)[symbols]} if resets.any() else {}
+    if not resets.any() and (wall := walls(automaton)).any():
+        found["latest wall contact"] = torch.tensor(wall)[walk(automaton, symbols)]
+    on_symbols = torch.arange(stride * symbols.shape[1]) % stride == 0
+    return {
+        name: (x.repeat_interleave(stride, 1) & on_symbols).to(subject.device) for name, x in found.items()
+    }
+
+
+def _ideals(
+    pattern: Pattern, tokens: Int[Tensor, "batch key"], events: dict[str, Tensor], scored: Tensor
+) -> dict[str, Ideal]:
+    """Each role's ideal pattern, and the queries at which it says anything."""
+    size = tokens.shape[1]
+    places = torch.arange(size, device=tokens.device).expand_as(tokens)
+    on_scored = pattern * scored[..., None]
+    shares = [
+        on_scored.diagonal(-offset, 1, 2).sum() / scored[:, offset:].sum()
+        for offset in range(size - size // 8 - 1)
+    ]
+    offset = int(torch.stack(shares).argmax()) if shares else 0
+    keys = {f"fixed offset {offset}": places - offset}
+    keys |= {name: places.where(event, -1).cummax(1).values for name, event in events.items()}
+    ideals = {name: (F.one_hot(key.clamp(min=0), size).to(pattern), key >= 0) for name, key in keys.items()}
+
+    # A counter may weigh the symbols differently, and keep a sink on the first position.
+    types = F.one_hot((tokens + 1).where(places > 0, 0)).to(pattern)
+    even = ((pattern @ types) / types.cumsum(1).clamp(min=1)) @ types.mT
+    return ideals | {"uniform counter": (even.tril(), places >= min(size // 4, size - 1))}
+
+
+def _overlap(pattern: Pattern, ideal: Ideal, scored: Tensor) -> float:
+    """The share of attention that lies where the ideal puts it. A sink on the first key is set aside."""
+    wanted, queries = ideal[0], ideal[1] & scored
+    spread = (wanted.amax(-1) < 1) & (wanted[..., 1:].sum(-1) > 0)
+    sink = torch.where(spread, pattern[..., 0], 0)
+    shared = torch.minimum(pattern, wanted).sum(-1) - sink
+    return float(shared[queries].sum() / (1 - sink)[queries].sum().clamp(min=1e-6))
+
+
+def _with_ideal(patterns: Float[Tensor, "batch head query key"], head: int, ideal: Ideal) -> Tensor:
+    patterns[:, head] = ideal[0].where(ideal[1][..., None], patterns[:, head])
+    return patterns

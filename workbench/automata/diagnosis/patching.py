@@ -1,0 +1,89 @@
+"""The two causal tests: patch a prefix at one layer, and patch one middle position at every layer."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Bool, Int
+
+import probes
+from workbench.automata.diagnosis.pairs import FEWEST_PAIRS, Pairs
+from workbench.automata.diagnosis.subject import Subject
+from workbench.models.generate import GENERATE
+
+LEAP = 0.8
+"""The share of the window that one layer must carry a difference across. An exact scan manages a half."""
+
+
+@dataclass(frozen=True, eq=False)
+class Spread:
+    """Whether patching each prefix, at the input of each layer, gives each pair the source's last answer."""
+
+    pairs: Pairs
+    prefixes: Int[np.ndarray, " prefix"]
+    restored: Bool[np.ndarray, "layer prefix pair"]
+
+    @property
+    def spans(self) -> Int[np.ndarray, "depth pair"]:
+        """After 0, 1, ... layers: the shortest prefix that restores the answer, as every longer one does."""
+        lasting = np.logical_and.accumulate(self.restored[:, ::-1], 1)[:, ::-1]
+        spans = np.where(lasting, self.prefixes[:, None], self.pairs.window).min(1)
+        # After the last layer, only the last position matters.
+        return np.concatenate([spans, np.full_like(spans[:1], self.pairs.window)])
+
+    @property
+    def typical_spans(self) -> list[int]:
+        return np.quantile(self.spans, 0.5, 1, method="lower").tolist()  # type: ignore[no-any-return]
+
+    @property
+    def leaps(self) -> float:
+        """The share of pairs whose difference crosses nearly the whole window in one layer."""
+        spans = np.maximum.accumulate(self.spans)
+        return float((np.diff(spans, axis=0).max(0) >= LEAP * (self.pairs.window - spans[0])).mean())
+
+
+def prefix_patching(subject: Subject, pairs: Pairs) -> Spread | None:
+    """Li, Guo and Andreas (2025). None where a recurrence or a scratchpad carries the state, not depth."""
+    if not subject.sites("blocks.*"):
+        return None
+    stride, window = subject.task.stride, pairs.window
+    base, source = (subject.tokens(x)[:, : stride * (window - 1) + 1] for x in (pairs.base, pairs.source))
+    wanted = subject.truth(pairs.source)[:, -1].to(subject.device)
+    if subject.task.scratchpad:
+        # Both read one scratchpad, so that they differ in their openings alone.
+        source[:, 1::2] = base[:, 1::2]
+        usable = subject.model(source)[:, -1].argmax(-1) == wanted
+        if usable.sum() < max(FEWEST_PAIRS, len(usable) / 2):
+            return None
+        base, source, wanted = base[usable], source[usable], wanted[usable]
+    prefixes = np.unique(np.clip([1, 2, 3, 4, *np.arange(1, 8) * window // 8], 1, window - 1))
+    swept = probes.patch_sweep(
+        subject.model, base, source, subject.carriers, by="prefix",
+        positions=(stride * prefixes - 1).tolist(), metric="accuracy", targets=wanted,
+    )  # fmt: skip
+    return Spread(pairs, prefixes, swept.patched.numpy() > 0.5)
+
+
+def middle_patching(subject: Subject, pairs: Pairs) -> pd.DataFrame:
+    """After one patched position: on how many pairs each later answer should change, and on how many it does.
+
+    Base and source have the same symbol there, so the position must hold the state to change anything.
+    """
+    wanted = subject.truth(pairs.source)
+    differs, tables = wanted != subject.truth(pairs.base), []
+    for patched in (pairs.window // 2, 3 * pairs.window // 4):
+        follows = (_answers_after_patch(subject, pairs, patched - 1).cpu() == wanted) & differs
+        counts = {"should": differs.sum(0).numpy(), "do": follows.sum(0).numpy()}
+        table = pd.DataFrame({"patched": patched, "position": np.arange(pairs.window) + 1, **counts})
+        tables.append(table[patched:])
+    return pd.concat(tables, ignore_index=True)
+
+
+def _answers_after_patch(subject: Subject, pairs: Pairs, place: int) -> torch.Tensor:
+    base, source = subject.tokens(pairs.base), subject.tokens(pairs.source)
+    if not subject.task.scratchpad:
+        return probes.patch(subject.model, base, source, subject.carriers, positions=[place]).argmax(-1)
+    note = 2 * place + 1
+    base[:, note], base[:, note + 2 :: 2] = source[:, note], GENERATE
+    return subject.task.complete(subject.model, base)

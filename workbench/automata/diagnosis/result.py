@@ -1,0 +1,112 @@
+"""The diagnosis of a model on an automaton, as tables."""
+
+import json
+import textwrap
+from dataclasses import dataclass, field
+from typing import Any
+
+import pandas as pd
+import plotly.graph_objects as go
+from torch import Tensor
+
+from probes import Result
+from workbench.automata.diagnosis import figures
+from workbench.automata.diagnosis.forecast import Forecast
+from workbench.automata.diagnosis.verdict import Mechanism
+from workbench.errors import InputError, unknown
+
+FORMAT_VERSION = 1
+_TABLES = ("parts", "by_position", "prefix_patching", "middle_patching", "probes", "shuffling", "heads")
+_DECODED = 0.95
+
+
+@dataclass(frozen=True, eq=False)
+class Diagnosis(Result):
+    """The algorithm that a model uses, why we think so, and where it should fail. Positions count from 1."""
+
+    mechanism: Mechanism
+    reason: str = field(repr=False)
+    accuracy: float
+    quotient: tuple[int, ...] | None = field(repr=False)
+    """Each state's class, if the model tracks only a quotient."""
+    parts: pd.DataFrame
+    """For each kind of difference between states, how it travels through the model."""
+    by_position: pd.DataFrame = field(repr=False)
+    prefix_patching: pd.DataFrame = field(repr=False)
+    middle_patching: pd.DataFrame = field(repr=False)
+    probes: pd.DataFrame = field(repr=False)
+    shuffling: pd.DataFrame
+    heads: pd.DataFrame
+    forecast: Forecast
+
+    def summary(self) -> str:
+        return f"{self.mechanism}: {self.reason}"
+
+    def predict(self, tokens: Tensor) -> Tensor:
+        """The classes that the model is expected to output, lined up with a batch's targets."""
+        return self.forecast.predict(tokens)
+
+    def views(self) -> dict[str, pd.DataFrame]:
+        """The figures that `plot` can draw for this model, each with its numbers."""
+        tables = {"prefixes": self.prefix_patching, "middle": self.middle_patching}
+        if self.mechanism == "sequential":
+            tables = dict(reversed(tables.items()))
+        tables |= {"accuracy": self.by_position, "probes": self.probes, "heads": self.heads}
+        return {
+            name: table for name, table in (tables | {"forecast": self.forecast.table}).items() if len(table)
+        }
+
+    def plot(self, view: str | None = None) -> go.Figure:
+        """The deciding evidence, or a view: prefixes, middle, accuracy, probes, heads or forecast."""
+        views = self.views()
+        view = view or next(iter(views))
+        if view == "forecast":
+            return self.forecast.plot()
+        if view not in figures.VIEWS:
+            raise unknown("view", view, views)
+        if view not in views:
+            raise InputError(f"this diagnosis has no evidence on {view!r}; it has: {', '.join(views)}")
+        return figures.VIEWS[view](self)
+
+    def to_json(self) -> dict[str, Any]:
+        tables = {name: getattr(self, name) for name in _TABLES} | {"forecast": self.forecast.table}
+        facts = {name: getattr(self, name) for name in ("mechanism", "reason", "accuracy")}
+        facts["quotient"] = self.quotient and list(self.quotient)
+        rows = {name: json.loads(table.to_json(orient="records")) for name, table in tables.items()}
+        return {"format_version": FORMAT_VERSION, **facts, **rows}
+
+    def __str__(self) -> str:
+        blocks = {
+            "Patching": [f"{p.part}: {p.mechanism} ({p.evidence})" for p in self.parts.itertuples()],
+            "Probes at the last position": self._probe_lines(),
+            "Shuffling the symbols before the last": [
+                f"{row.view}: {row.model_changes:.0%} of answers change, and {row.truth_changes:.0%} should"
+                for row in self.shuffling.itertuples()
+            ],
+            "Heads that matter": [
+                f"L{h.layer}H{h.head}: {h.role}{', confirmed' * h.confirmed} ({h.ablated:.0%} without it)"
+                for h in self.heads[self.heads["role"] != "dispensable"].itertuples()
+            ],
+            "Forecast accuracy": self._forecast_lines(),
+        }
+        lines = [textwrap.fill(self.summary(), 100), f"Accuracy: {self.accuracy:.1%}"]
+        for title, items in blocks.items():
+            lines += ["", title, *(f"  {item}" for item in items)] if items else []
+        return "\n".join(lines)
+
+    def _probe_lines(self) -> list[str]:
+        last, lines = self.probes[self.probes["position"] == self.probes["position"].max()], []
+        for label, rows in last.dropna(subset="score").groupby("label", sort=False):
+            good = rows[rows["score"] >= _DECODED * rows["score"].max()]
+            row = (good if len(good) else rows).iloc[0]
+            lines.append(
+                f"{label}: {row.metric} {row.score:.2f} at depth {row.depth} (untrained: {row.untrained:.2f})"
+            )
+        return lines
+
+    def _forecast_lines(self) -> list[str]:
+        table = self.forecast.table
+        told = [f"{row.accuracy:.0%}" if row.readable else "too long to read" for row in table.itertuples()]
+        return [
+            f"{outcome}: {'; '.join(shifts)}" for outcome, shifts in table["shift"].groupby(told, sort=False)
+        ]

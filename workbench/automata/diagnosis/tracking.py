@@ -1,0 +1,118 @@
+"""How much of the state a model tracks: all of it, a quotient, or nothing."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+from jaxtyping import Float, Int
+
+from workbench.automata.algebra.quotients import abelian_classes, congruence
+from workbench.automata.automaton import Automaton
+from workbench.automata.diagnosis.subject import Subject
+from workbench.automata.sampling import Sequences
+
+Classes = Int[np.ndarray, " state"]
+Grid = Int[np.ndarray, "batch pos"]
+
+LEARNED_SKILL = 0.9
+_SEEN_ENOUGH, _CANDIDATES = 20, 8
+
+
+@dataclass(frozen=True, eq=False)
+class Record:
+    """A model's answers on sequences of the task's own distribution."""
+
+    symbols: Sequences
+    truth: Grid
+    answers: Grid
+    margins: Float[np.ndarray, "batch pos"]
+
+    @classmethod
+    def of(cls, subject: Subject) -> "Record":
+        symbols = subject.draw(subject.rows(0.3, subject.task.length, least=64, most=8192), stream=1)
+        answers, margins = subject.answers_and_margins(symbols)
+        # A model may have spare classes, which are all wrong in the same way.
+        answers = answers.clamp(max=subject.task.n_classes)
+        return cls(symbols, subject.truth(symbols).numpy(), answers.numpy(), margins.numpy())
+
+    def merged(self, classes: Classes) -> tuple[Grid, Grid]:
+        """The truth and the answers, up to these classes."""
+        return classes[self.truth], np.append(classes, -1)[self.answers]
+
+    def accuracy(self, classes: Classes) -> float:
+        return float(np.equal(*self.merged(classes)).mean())
+
+    def guesses(self, classes: Classes) -> Grid:
+        """What a model without memory would say: the commonest class at this position, or after this symbol.
+
+        Each half of the sequences is guessed from the other half.
+        """
+        truth, symbols = classes[self.truth], self.symbols.numpy()
+        places = np.broadcast_to(np.arange(truth.shape[1]), truth.shape)
+        keys = [places, symbols, places * (symbols.max() + 1) + symbols]
+        return max((_commonest(key, truth) for key in keys), key=lambda guess: (guess == truth).sum())
+
+    def skill(self, classes: Classes) -> float:
+        """1 less the model's errors over those of guessing. NaN where guessing hardly errs at all."""
+        truth, answers = self.merged(classes)
+        missed = (self.guesses(classes) != truth).sum()
+        return float(1 - (answers != truth).sum() / missed) if missed >= _SEEN_ENOUGH else np.nan
+
+    def tracks(self, classes: Classes) -> bool:
+        """Whether the skill is high, and no class is so rare that it could be ignored unnoticed."""
+        truth, answers = self.merged(classes)
+        seen, right = np.bincount(truth.ravel()), np.bincount(truth.ravel(), (truth == answers).ravel())
+        return self.skill(classes) >= LEARNED_SKILL and bool((2 * right >= seen)[seen >= _SEEN_ENOUGH].all())
+
+
+def _commonest(keys: Grid, truth: Grid) -> Grid:
+    guesses, width, half = np.empty_like(truth), truth.max() + 1, len(truth) // 2
+    for fit, use in (slice(half), slice(half, None)), (slice(half, None), slice(half)):
+        cells, counts = np.unique(keys[fit] * width + truth[fit], return_counts=True)
+        cells = cells[counts.argsort()]
+        best = np.zeros(keys.max() + 1, dtype=truth.dtype)
+        best[cells // width] = cells % width
+        guesses[use] = best[keys[use]]
+    return guesses
+
+
+def find_quotient(record: Record, automaton: Automaton) -> Classes | None:
+    """The finest proper quotient that the model tracks, grown from the states that it confuses most."""
+    moves, classes = automaton.moves, np.arange(automaton.n_states)
+    exact_errors, suggested = 1 - record.accuracy(classes), [abelian_classes(automaton)]
+    tracked: list[Classes] = []
+    while True:
+        joined = [congruence(moves, *pair[:, None], classes) for pair in _confusions(record, classes)]
+        options = [c for c in {c.tobytes(): c for c in joined}.values() if c.max() > 0]
+        passing = [
+            c
+            for c in options + suggested
+            if 0 < c.max() < len(c) - 1 and 1 - record.accuracy(c) <= exact_errors / 4 and record.tracks(c)
+        ]
+        tracked, suggested = tracked + passing, []
+        # Once a step reaches a tracked quotient, further steps could only find coarser ones.
+        if not options or any(c is option for c in passing for option in options):
+            return max(tracked, key=np.max, default=None)
+        classes = max(options, key=lambda c: np.nan_to_num(record.skill(c), nan=-np.inf))
+
+
+def _confusions(record: Record, classes: Classes) -> Int[np.ndarray, "pair 2"]:
+    size = len(classes)
+    wrong = np.not_equal(*record.merged(classes)) & (record.answers < size)
+    cells, counts = np.unique(record.truth[wrong] * size + record.answers[wrong], return_counts=True)
+    return np.stack(np.divmod(cells[counts.argsort()[::-1][:_CANDIDATES]], size), 1)
+
+
+def accuracy_by_position(record: Record, views: dict[str, Classes]) -> pd.DataFrame:
+    """For each view of the state, the model's accuracy and that of guessing, at positions counted from 1."""
+    parts = []
+    for name, classes in views.items():
+        truth, answers = record.merged(classes)
+        scores = {"accuracy": (answers == truth).mean(0), "guess": (record.guesses(classes) == truth).mean(0)}
+        parts.append(pd.DataFrame({"view": name, "position": np.arange(truth.shape[1]) + 1, **scores}))
+    return pd.concat(parts, ignore_index=True)
+
+
+def name_quotient(automaton: Automaton, classes: Classes) -> str:
+    abelian = np.array_equal(classes, abelian_classes(automaton))
+    return f"the {classes.max() + 1}-state {'abelian ' * abelian}quotient"

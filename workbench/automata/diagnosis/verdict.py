@@ -1,0 +1,110 @@
+"""From evidence to a name, in a fixed order: not learned, quotient, sequential, then scan, flat or mixed."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+import pandas as pd
+
+from workbench.automata.automaton import Automaton
+from workbench.automata.diagnosis.pairs import Pairs, answered_pairs
+from workbench.automata.diagnosis.patching import Spread, middle_patching, prefix_patching
+from workbench.automata.diagnosis.subject import Subject
+from workbench.automata.diagnosis.tracking import LEARNED_SKILL, Classes, Record, find_quotient, name_quotient
+
+Mechanism = Literal["flat", "scan", "sequential", "quotient", "mixed", "undetermined"]
+FOLLOWS, IGNORES = 0.85, 0.5
+FLAT_LEAPS, SCAN_LEAPS = 0.5, 0.25
+_SHORTEST_SCAN = 8
+_MEANS = {"flat": "in one leap", "scan": "over growing spans", "sequential": "step by step"}
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """The evidence on one kind of difference between states."""
+
+    name: str
+    pairs: Pairs
+    middle: pd.DataFrame
+    spread: Spread | None
+
+    @property
+    def follows(self) -> float:
+        return float(self.middle["do"].sum() / self.middle["should"].sum())
+
+    @property
+    def mechanism(self) -> Mechanism:
+        # A leap comes first: a memory cell, too, can take one patched position for its latest write.
+        if self.spread is not None and self.spread.leaps > SCAN_LEAPS:
+            return "flat" if self.spread.leaps >= FLAT_LEAPS else "undetermined"
+        if self.follows >= FOLLOWS:
+            return "sequential"
+        traced = self.spread is not None and self.pairs.window >= _SHORTEST_SCAN
+        return "scan" if traced and self.follows <= IGNORES else "undetermined"
+
+    @property
+    def evidence(self) -> str:
+        if self.mechanism == "sequential" or self.spread is None:
+            return f"{self.follows:.0%} of later answers follow one patched position"
+        spans = ", ".join(map(str, self.spread.typical_spans))
+        return f"the prefix that restores answer {self.pairs.window} is {spans} long, layer by layer"
+
+
+@dataclass(frozen=True, eq=False)
+class Verdict:
+    mechanism: Mechanism
+    reason: str
+    quotient: Classes | None = None
+    parts: list[Part] = field(default_factory=list)
+
+
+def decide(subject: Subject, record: Record) -> Verdict:
+    task = subject.task
+    exact = np.arange(task.n_classes)
+    accuracy, skill = record.accuracy(exact), record.skill(exact)
+    if np.isnan(skill):
+        return Verdict("undetermined", "the position and the latest symbol give the answer, with no memory")
+    if not record.tracks(exact):
+        # With indirect labels an answer names no state, so there are no confused states to join.
+        if task.is_direct and (classes := find_quotient(record, task.automaton)) is not None:
+            name, share = name_quotient(task.automaton, classes), record.accuracy(classes)
+            reason = f"it tracks {name} ({share:.1%} right), and not the state ({accuracy:.1%})"
+            return Verdict("quotient", reason, classes)
+        if skill < LEARNED_SKILL:
+            guess = (record.guesses(exact) == record.truth).mean()
+            reason = f"not learned: {accuracy:.1%} right, where guessing from no memory gets {guess:.1%}"
+            return Verdict("undetermined", reason)
+    if not subject.carriers:
+        return Verdict("undetermined", "the model has no residual stream or recurrent state to patch")
+    found = answered_pairs(subject)
+    parts = [
+        Part(name, pairs, middle_patching(subject, pairs), prefix_patching(subject, pairs))
+        for name, pairs in zip(_names(task.automaton, found), found, strict=True)
+    ]
+    return Verdict(*_combined(parts), parts=parts)
+
+
+def _names(automaton: Automaton, found: list[Pairs]) -> list[str]:
+    """What each kind of pair differs in. Two quotients of one size are told apart by a number."""
+    names = [
+        f"the state within {name_quotient(automaton, p.untouched)}"
+        if p.untouched.any()
+        else "the whole state"
+        for p in found
+    ]
+    return [f"{n} ({names[: i + 1].count(n)})" if names.count(n) > 1 else n for i, n in enumerate(names)]
+
+
+def _combined(parts: list[Part]) -> tuple[Mechanism, str]:
+    if not parts:
+        return "undetermined", "no difference between inputs lasts long enough, in its answers, to be traced"
+    clear = [part for part in parts if part.mechanism != "undetermined"]
+    if 2 * len(clear) < len(parts):
+        unclear = next(part for part in parts if part.mechanism == "undetermined")
+        return "undetermined", f"the evidence conflicts: {unclear.evidence}, in pairs that disagree"
+    examples = {part.mechanism: part for part in reversed(clear)}
+    if len(examples) == 1:
+        part = clear[0]
+        return part.mechanism, f"a difference travels {_MEANS[part.mechanism]}: {part.evidence}"
+    told = (f"a difference in {p.name} travels {_MEANS[means]} ({means})" for means, p in examples.items())
+    return "mixed", "; ".join(told)
