@@ -1,0 +1,1 @@
+"""From a program to a transformer: tables, then a head per selector and an MLP lookup per variable."""

@@ -1,0 +1,52 @@
+"""The plain interpreter, which defines what a program means."""
+
+from collections.abc import Callable, Iterable
+from itertools import compress
+from typing import Any
+
+import numpy as np
+
+from workbench.errors import InputError
+from workbench.rasp.language import Aggregate, Comparison, Map, Selector, SOp, Width, combine, indices, tokens
+from workbench.rasp.values import as_sequence, mean, plain
+
+
+class Evaluation:
+    """The values of operations on one sequence, each computed once."""
+
+    def __init__(self, sequence: Iterable[Any], causal: bool = False) -> None:
+        self.sequence, self.causal = as_sequence(sequence), causal
+        self._known: dict[SOp, list[Any]] = {tokens: self.sequence, indices: list(range(len(self.sequence)))}
+
+    def values(self, op: SOp) -> list[Any]:
+        if op not in self._known:
+            self._known[op] = self._compute(op)
+        return self._known[op]
+
+    def matrix(self, selector: Selector) -> list[list[bool]]:
+        selected = combine(selector, self._compare)
+        return list((np.tril(selected) if self.causal else selected).tolist())
+
+    def _compute(self, op: SOp) -> list[Any]:
+        if isinstance(op, Width):
+            return [sum(row) for row in self.matrix(op.selector)]
+        if isinstance(op, Aggregate):
+            rows = [list(compress(self.values(op.values), row)) for row in self.matrix(op.selector)]
+            return [_call(op, at, mean, row) if row else op.default for at, row in enumerate(rows)]
+        if isinstance(op, Map):
+            columns = zip(*map(self.values, op.inputs), strict=True)
+            return [_call(op, at, op.function, *column) for at, column in enumerate(columns)]
+        raise InputError("build programs from tokens and indices, and not from SOp itself")
+
+    def _compare(self, atom: Comparison) -> np.ndarray:
+        keys, queries = self.values(atom.keys), self.values(atom.queries)
+        rows = [[bool(_call(atom, at, atom.predicate, k, q)) for k in keys] for at, q in enumerate(queries)]
+        return np.array(rows, dtype=bool).reshape(len(queries), len(keys))
+
+
+def _call(op: SOp | Selector, position: int, function: Callable[..., Any], *arguments: Any) -> Any:
+    try:
+        return plain(function(*arguments))
+    except Exception as error:
+        what = op.layout.describe(op) if isinstance(op, SOp) else repr(op)
+        raise InputError(f"{what} is undefined at position {position}: {error}") from error
