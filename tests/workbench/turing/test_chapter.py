@@ -1,0 +1,42 @@
+from dataclasses import replace
+
+import pytest
+
+from workbench import turing
+from workbench.turing import experiments
+from workbench.turing.chapter import chapter
+
+
+def test_probes_find_the_scanned_symbol_only_after_attention():
+    found = experiments.probe_steps(turing.load("bb4"), runs=64, length=80)
+    before, after = (found[f"blocks.0.hook_resid_{at}", "scanned symbol"] for at in ("pre", "mid"))
+    assert after.accuracy == 1
+    assert before.accuracy < 0.85
+    assert after.controls["shuffled"] < 0.75
+
+
+def test_wrong_steps_counts_a_changed_cell_and_an_early_halt():
+    traced = turing.trace(turing.load("bb2"), stage="queue")
+    *first, last = traced.configurations
+    assert experiments.wrong_steps(traced) == 0
+    assert experiments.wrong_steps(replace(traced, configurations=first)) == 1
+    assert experiments.wrong_steps(replace(traced, configurations=[*first, replace(last, cells="1")])) == 1
+
+
+def test_each_step_s_token_sits_in_the_column_of_the_cell_that_it_wrote():
+    cells = turing.trace(turing.load("bb3"), stage="queue").cells()
+    tape, tokens = (cells[(cells.panel == panel) & cells["dot"]] for panel in ("tape", "tokens"))
+    assert list(tokens.column) == list(tape.column)[:-1]
+
+
+@pytest.mark.parametrize("universal", [False, True])
+def test_a_diagram_shows_a_user_s_text_as_text(universal):
+    machine = turing.TuringMachine({("a", "_"): ("<", "R", "b")}, "a", "_", name="<b>")
+    figure = turing.trace(machine, stage="queue", universal=universal).plot()
+    assert figure.layout.title.text.startswith("&lt;b&gt; halted after 1 step")
+    assert "&lt;" in [trace.name for trace in figure.data]
+
+
+@pytest.mark.slow
+def test_every_claim_of_the_chapter_reproduces():
+    assert [finding.verdict for finding in chapter().findings] == ["reproduced"] * 6

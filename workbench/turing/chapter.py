@@ -1,0 +1,218 @@
+"""The report's page on Turing machines. Every number on it is computed as the page is made."""
+
+import pandas as pd
+import torch
+
+import probes
+from workbench.findings import Chapter, Check, Figure, Finding, Listing, Section, Table
+from workbench.turing import experiments, figures
+from workbench.turing.catalogue import CATALOGUE
+from workbench.turing.tracing import trace
+from workbench.turing.universal import Universal
+from workbench.turing.weights import construct, largest_exact_window, stored_in
+
+_RANDOM_MACHINES = 40
+
+
+def chapter() -> Chapter:
+    sizes = experiments.size_by_input([16, 64, 256, 1024, 4096])
+    universal = experiments.universality(CATALOGUE[name] for name in ("increment", "bb2", "bb3", "bb2x3"))
+    right = sizes[sizes.right]
+    summary = (
+        f"A one-layer, one-head transformer with {sizes.parameters.max():,} hand-set parameters increments "
+        f"numbers of up to {right.input_length.max():,} bits: only its window grows. A second one runs "
+        f"{_exact(universal)} different machines from descriptions in its prompt."
+    )
+    return Chapter(
+        "turing",
+        "Turing machines",
+        summary,
+        (_chain(), _inside(), _size(sizes), _cost(), _universal(universal)),
+        source="Li and Wang, “Constant Bit-size Transformers Are Turing Complete”, NeurIPS 2025",
+    )
+
+
+def _chain() -> Section:
+    built_in = experiments.agreement(CATALOGUE.values(), max_steps=500)
+    random = experiments.agreement(map(experiments.random_machine, range(_RANDOM_MACHINES)), max_steps=30)
+    random_row = {"machine": f"{_RANDOM_MACHINES} random machines", **random.drop(columns="machine").sum()}
+    table = pd.concat([built_in, pd.DataFrame([random_row])], ignore_index=True)
+    beaver = trace(CATALOGUE["bb4"])
+    checks = (
+        Check(f"Wrong steps of {table.steps.sum():,}", table.wrong_steps.sum(), "≤", 0, "d"),
+        Check(f"Wrong tokens of {table.tokens.sum():,}", table.wrong_tokens.sum(), "≤", 0, "d"),
+    )
+    return Section(
+        "From tape to queue to window",
+        (
+            "Bend the tape into a ring and keep it in a queue. A finite control pops one cell and pushes "
+            "one, which moves the head to the right; to move left, it marks a cell and turns the whole "
+            "queue. A transformer's sliding window is such a queue: each new token is a push, and the token "
+            "that leaves the window is a pop. The control's state rides along in the newest token.",
+            Figure(
+                "space-time",
+                beaver.plot(),
+                beaver.cells(),
+                "The four-state busy beaver. Left: the tape after each step, with the head as a dot. Right: "
+                "the generated tokens in reading order, one turn of the queue to a line, each coloured by "
+                "the cell it holds. Moves to the right share a line; each move to the left takes a new one.",
+            ),
+            Finding("A transformer with one layer and one head simulates a Turing machine exactly.", checks),
+            Table(
+                "agreement",
+                _shown(table),
+                "The queue machine's state, head and tape against a plain simulator's at every step, and the "
+                "transformer's tokens against the queue machine's. Random machines stop at 30 steps.",
+            ),
+        ),
+    )
+
+
+def _inside() -> Section:
+    machine, site = CATALOGUE["bb4"], "blocks.0.attn.hook_pattern"
+    traced = trace(machine)
+    window, model = traced.window, construct(machine, traced.window)
+    pattern = probes.capture(model, traced.tokens[None, : 4 * window], [site], store=False)[site][0, 0].cpu()
+    share = pattern.diagonal(1 - window).min().item()
+    query, key = pattern.nonzero().T
+    weights = pd.DataFrame({"query": query, "key": key, "attention": pattern[query, key]})
+
+    table = experiments.probe_steps(machine).table
+    score = table.set_index(["label", "site"]).score
+    embedding, attended, final = experiments.SITES
+    checks = (
+        Check("Least attention on the oldest token", share, "≥", 0.999),
+        Check("State from the embedding", score["state", embedding], "≥", 0.99),
+        Check("Scanned symbol from the embedding", score["scanned symbol", embedding], "<", 0.9),
+        Check("Scanned symbol after attention", score["scanned symbol", attended], "≥", 0.99),
+        Check("Next state after the MLP", score["next state", final], "≥", 0.99),
+    )
+    return Section(
+        "Inside the model",
+        (
+            "The head has no queries or keys. Its scores come from a position code with three values: newest "
+            "token, oldest token, any other. The MLP has one unit for each rule of the queue machine.",
+            Figure(
+                "attention",
+                figures.attention(pattern, window),
+                weights,
+                f"The busy beaver's first {len(pattern)} tokens at a window of {window}. Until the prompt has "
+                "filled the window no token is the oldest; attention is even there, and its output is unused.",
+            ),
+            Figure(
+                "probes",
+                figures.probe_scores(table),
+                table,
+                "Ridge probes at the positions where a step is computed, in runs of the busy beaver on "
+                "random tapes. Labels come from the plain simulator, and scores from held-out runs, with 95% "
+                "intervals. The state is part of the token, so the token alone gives it. The untrained "
+                "control has the same weights, shuffled.",
+            ),
+            Finding("Attention fetches the scanned symbol, and the MLP is the transition table.", checks),
+        ),
+    )
+
+
+def _size(sizes: pd.DataFrame) -> Section:
+    machine = CATALOGUE["bb4"]
+    model = construct(machine)
+    values = torch.cat([weight.detach().flatten() for weight in model.parameters()]).unique().int().tolist()
+    narrow = [trace(machine, model=stored_in(model, dtype)) for dtype in (torch.int8, torch.float8_e4m3fn)]
+    wrong = sum(experiments.wrong_steps(traced) + (traced.status != "halted") for traced in narrow)
+    softness = experiments.window_by_gap(range(3, 8))
+    checks = (
+        Check("Different sets of weights, byte for byte", sizes.digest.nunique(), "≤", 1, "d"),
+        Check(
+            f"Right answers at windows of {sizes.window.min()} to {sizes.window.max():,}",
+            sizes.right.mean(),
+            "≥",
+            1,
+            ".0%",
+        ),
+        Check("Wrong busy beaver steps with weights in int8 or float8", wrong, "≤", 0, "d"),
+    )
+    slack = Check(
+        "Least ratio of measured window to guaranteed",
+        (softness.measured / softness.guaranteed).min(),
+        "≥",
+        1,
+        ".0f",
+    )
+    return Section(
+        "Size does not depend on the input",
+        (
+            Figure(
+                "size",
+                figures.sizes(sizes),
+                sizes,
+                "The increment machine on inputs that fill the window. The model is built afresh for each "
+                "window and stored in signed bytes; the table behind the figure has each one's digest.",
+            ),
+            Finding(
+                "The number of parameters and their precision need not grow with the input.",
+                checks,
+                published="O(1) precision and dimension, with a window of O(s)",
+            ),
+            f"The busy beaver's weights take {len(values)} values: {', '.join(map(str, values))}. The largest "
+            "is the oldest token's score. The proof uses hardmax, and this model uses softmax, which leaks a "
+            "little attention to every other token. So strictly the score must grow like log s. With this "
+            f"one, the tokens are provably exact up to a window of {largest_exact_window(model):.0e}.",
+            Figure(
+                "softmax",
+                figures.softness(softness),
+                softness,
+                "The control: the two-state busy beaver with the score turned down until it fails. The "
+                "widest window at which every token is right, found by bisection, beside the guarantee.",
+            ),
+            Finding("Softmax is exact up to a window of exp(score) / 4(units + 1).", (slack,), ours=True),
+        ),
+    )
+
+
+def _cost() -> Section:
+    machines = [CATALOGUE[name] for name in ("bb4", "addition", "increment")]
+    table = experiments.tokens_by_space(machines, [16, 32, 64, 128, 256])
+    fits = [rows.space.corr(rows.tokens_per_step) ** 2 for _, rows in table.groupby("machine")]
+    checks = (
+        Check("Lowest R² of a straight line", min(fits), "≥", 0.999, ".4f"),
+        Check("Most tokens per step and cell", (table.tokens_per_step / table.space).max(), "≤", 1, ".2f"),
+    )
+    return Section(
+        "What it costs",
+        (
+            Figure(
+                "cost",
+                figures.cost(table),
+                table,
+                "The same runs with more space than they need. A move to the right takes one token, a move "
+                "to the left s and a stay s + 1, so the slope is the share of moves that are not to the "
+                "right.",
+            ),
+            Finding("A step takes a number of tokens that is linear in the space.", checks, published="O(s)"),
+        ),
+    )
+
+
+def _universal(table: pd.DataFrame) -> Section:
+    description = " | ".join(map(str, Universal(CATALOGUE["bb2"]).description))
+    check = Check("Machines run to their halt with every step right", _exact(table), "≥", len(table), "d")
+    return Section(
+        "One set of weights for all machines",
+        (
+            "The same construction turns any queue machine into a transformer, including an interpreter that "
+            "finds its program in the queue. This is the two-state busy beaver as that model reads it. A "
+            "star lights the current state's row, and the bits say how many rows to skip to the next state.",
+            Listing(description.replace(" | row", "\nrow").replace(" | if", "\n    if").replace(" | ", ", ")),
+            Table("universal", _shown(table), "One model, with a different description in each prompt."),
+            Finding("One transformer runs any machine whose description is in its prompt.", (check,)),
+        ),
+    )
+
+
+def _exact(universal: pd.DataFrame) -> int:
+    return int(((universal.status == "halted") & (universal.wrong_steps == 0)).sum())
+
+
+def _shown(table: pd.DataFrame) -> pd.DataFrame:
+    shown = table.map(lambda cell: cell or "(blank)" if isinstance(cell, str) else f"{cell:,}")
+    return shown.rename(columns=lambda name: name.replace("_", " "))

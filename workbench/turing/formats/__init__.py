@@ -1,0 +1,1 @@
+"""Readers of Turing machines, one per file format."""
