@@ -1,0 +1,96 @@
+import pytest
+import torch
+
+import workbench as wb
+from workbench import counting
+from workbench.counting import Counting, construct
+from workbench.counting.instruments.regions import RANDOM
+
+
+@pytest.mark.parametrize("planted", ["BoS", "[", "]", "0"])
+def test_finds_the_planted_bias_token(task, planted):
+    found = counting.bias_tokens(construct(task, planted), task)
+    assert found.dominant == planted
+    assert found.by_region == {region: {planted: pytest.approx(1)} for region in (1, 2, 3, 4)}
+
+
+def test_finds_each_regions_own_mixture(task):
+    planted = [{"BoS": 1}, {"]": 0.7, "BoS": 0.3}, {"[": 0.5, "]": 0.5}, {"[": 1}]
+    found = counting.bias_tokens(construct(task, planted), task)
+    assert list(found.by_region.values()) == [pytest.approx(shares) for shares in planted]
+    assert (found.table.leverage - found.table.share).abs().max() < 0.15
+    assert "region 2 leans on `]` (70%) and BoS (30%)" in found.in_words()
+
+
+def test_counts_follow_a_planted_region_code(task):
+    code = counting.region_code(construct(task), task, 256)
+    assert (code.probe.accuracy, code.followed) == (1, 1)
+    assert code.outcome(RANDOM, "followed") < 0.02
+    assert code.probe.controls["position_only"] < 0.8
+
+
+def test_an_untrained_model_passes_the_probe_but_no_causal_test(task, untrained):
+    code = counting.region_code(untrained, task, 256)
+    assert code.probe.accuracy > code.probe.controls["position_only"]
+    assert code.followed < 0.02
+    assert counting.bias_tokens(untrained, task).dominant is None
+    attention = counting.attention_profile(untrained, task, 64)
+    assert attention.focus < 2 * attention.uniform_focus
+
+
+def test_attention_by_role_is_the_planted_pattern(task):
+    attention = counting.attention_profile(construct(task), task, 64)
+    on_open = attention.encoder[attention.encoder.role == "["]
+    assert on_open.attention.tolist() == pytest.approx([1, 2 / 3, 3 / 5, 4 / 7])
+    assert (attention.focus, attention.delimiter_imbalance) == pytest.approx((1, 1))
+
+
+def test_attention_on_a_typed_sequence(task):
+    seen = counting.sequence_attention(construct(task), task, "[101] 1 [1]")
+    assert seen.answers == seen.counts == (2, 1)
+    first = seen.table[seen.table["query"].str.endswith("region 1")]
+    assert first.attention.tolist() == pytest.approx([1 / 3, 0, 1 / 3, 0, 1 / 3, 0, 0, 0, 0, 0])
+    assert seen.plot().data
+
+
+def test_two_shapes_are_the_whole_of_a_construction(task):
+    shapes = counting.two_shapes(construct(task), task, 256)
+    assert shapes.error < 1e-12
+    assert shapes.fit.rho.tolist() == pytest.approx([1] * 4)
+    assert (shapes.fit.peak_at_count == 1).all()
+    assert (shapes.outputs.model - shapes.outputs.formula).abs().max() < 1e-9
+    assert shapes.widening > 2
+
+
+def test_two_shapes_cannot_describe_a_bias_that_varies(task):
+    assert counting.two_shapes(construct(task, "0"), task, 256).fit.agreement.max() < 0.95
+
+
+def test_the_sum_over_roles_leaves_out_only_an_mlp(task, untrained, linear):
+    assert counting.role_values(linear.model, linear.task, 16).error < 1e-5
+    assert counting.role_values(untrained, task, 16).error > 0.1
+
+
+def test_the_shipped_cross_attention_model_counts_by_region_code(linear):
+    assert linear.model.cfg.decoder_d_mlp == 0
+    assert wb.accuracy(linear.model, linear.task, seed=7) >= 0.98
+    assert all(counting.bias_tokens(linear.model, linear.task).by_region.values())
+
+
+def test_instruments_refuse_what_they_cannot_read(task, untrained):
+    plain = wb.TransformerConfig(n_layers=1, d_model=8, n_heads=1, d_vocab=5, n_ctx=41).build()
+    broken = construct(task)
+    broken.decoder.W_E.data[0, 0] = torch.nan
+    single = Counting(length=10, regions=1)
+    for call, cause in [
+        (lambda: counting.bias_tokens(plain, task), "need an EncoderDecoder"),
+        (lambda: counting.bias_tokens(untrained, Counting(length=40, bos=False)), "5 token types"),
+        (lambda: counting.bias_tokens(untrained, Counting(length=40, regions=3)), "4 regions"),
+        (lambda: counting.bias_tokens(untrained, task.vary(length=5000)), "up to 4096"),
+        (lambda: counting.bias_tokens(broken, task), "NaN"),
+        (lambda: counting.two_shapes(untrained, task), "no MLP"),
+        (lambda: counting.region_code(construct(single), single), "two or more regions"),
+        (lambda: counting.sequence_attention(untrained, task, "0 1"), "no region"),
+    ]:
+        with pytest.raises(wb.InputError, match=cause):
+            call()

@@ -1,0 +1,87 @@
+"""Name a counting model's mechanism, and forecast its failures from it."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from workbench.counting.diagnosis.fitting import fit_formulas, simplest_faithful
+from workbench.counting.diagnosis.forecast import Outcome, shift_sample, standard_shifts
+from workbench.counting.diagnosis.result import UNDETERMINED, Diagnosis, Faithfulness
+from workbench.counting.instruments.bias import BiasTokens, bias_tokens
+from workbench.counting.reading import checked, draw, memory_site, record, share
+from workbench.counting.task import Counting
+from workbench.errors import InputError
+from workbench.models.encoder_decoder import EncoderDecoder
+from workbench.task import answers
+
+__all__ = ["Diagnosis", "diagnose", "measure"]
+
+LEAST_FAITHFULNESS = 0.9
+
+
+def diagnose(model: nn.Module, task: Counting, seed: int = 0) -> Diagnosis:
+    """Diagnose a model from its weights and from samples of `task`. It is run on nothing else.
+
+    The mechanism is "undetermined" if the formula gives the model's answer less than 90% of the time, or
+    if some region has no bias token that ablation confirms.
+    """
+    model = checked(model, task)
+    formulas = fit_formulas(model, task, shift_sample(task, seed).tokens)
+    choosing = draw(task, 256, seed + 1).tokens
+    with torch.no_grad():
+        memory = record(model, choosing, memory_site(model)).to(model.decoder.W_E.device)
+        formula = simplest_faithful(formulas, choosing, model.decoder(memory)[:, : task.regions].cpu())
+
+    batch = shift_sample(task, seed + 2)
+    trained, plain = (Outcome.of(one, task, batch) for one in (formula, formulas[0]))
+    real = answers(model, task, batch)[:, : task.regions]
+    fit = Faithfulness(*(share(guess == real) for guess in (trained.answers, plain.answers, trained.counts)))
+    bias = bias_tokens(model, task, seed=seed)
+    doubt = _doubt(model, fit, bias, guessing=share(trained.counts == trained.counts.mode(0).values))
+    mechanism = UNDETERMINED if doubt else _mechanism(bias)
+    diagnosis = Diagnosis(mechanism, doubt, fit, bias, {}, task, formula, formulas[0], trained, seed + 3)
+    diagnosis.forecasts.update(
+        {name: diagnosis.forecast(**one) for name, one in standard_shifts(task).items()}
+    )
+    return diagnosis
+
+
+def _doubt(model: EncoderDecoder, fit: Faithfulness, bias: BiasTokens, guessing: float) -> str | None:
+    if fit.true_count < guessing + 0.1:
+        return f"the model does not count: it scores {fit.true_count:.1%}, and a fixed guess {guessing:.1%}"
+    if fit.formula < LEAST_FAITHFULNESS:
+        blocks = model.cfg.decoder_layers
+        why = (
+            f"it covers one decoder block, and the model has {blocks}"
+            if blocks > 1
+            else "the keys or values depend on more than a token's role and the counts before it"
+        )
+        return f"the formula gives the model's answer only {fit.formula:.1%} of the time, because {why}"
+    if missing := [region for region, shares in bias.by_region.items() if not shares]:
+        return f"ablation confirms no bias token in region {missing[0]}, so it may be counted some other way"
+    return None
+
+
+def _mechanism(bias: BiasTokens) -> str:
+    leaning = bias.in_words()
+    return (
+        "The encoder marks each token with its place among the delimiters. For each region the decoder "
+        "attends to the ones inside it and to some bias tokens, and reads the count from the balance between "
+        f"the two. {leaning[0].upper()}{leaning[1:]}."
+    )
+
+
+def measure(model: nn.Module, task: Counting) -> dict[str, Any]:
+    """Columns for a sweep's table. A model that the instruments cannot read gets none."""
+    try:
+        checked(model, task)
+    except InputError:
+        return {}
+    diagnosis = diagnose(model, task)
+    columns = {
+        "determined": diagnosis.doubt is None,
+        "bias_token": diagnosis.bias.dominant,
+        "faithfulness": diagnosis.faithfulness.formula,
+    }
+    return columns | {f"forecast_{name}": one.accuracy for name, one in diagnosis.forecasts.items()}

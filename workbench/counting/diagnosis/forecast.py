@@ -1,0 +1,165 @@
+"""Forecast a model's accuracy under a shift, from the formula alone, and say why."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from workbench.counting.diagnosis.formula import TYPES, Formula, Mix
+from workbench.counting.instruments.bias import BiasTokens, token_label
+from workbench.counting.reading import listed, share
+from workbench.counting.task import ONE, Counting
+from workbench.task import Batch
+
+NOTABLE_DROP = 0.05
+_TOKENS_PER_SHIFT = 2**19
+_RARE_QUANTILE = 0.995
+_LEAST_SCALING = 0.02
+
+
+def standard_shifts(task: Counting) -> dict[str, dict[str, Any]]:
+    """The `vary` arguments of each shift that the task allows. Length 512 gives the paper's 300."""
+    shifts: dict[str, dict[str, Any]] = {
+        "shorter": {"length": max(2 * task.regions, round(task.length * 300 / 512))},
+        "longer": {"length": task.length * 3 // 2},
+        "fewer_regions": {"regions": max(1, task.regions - 1)},
+        "sparse": {"density": round(0.6 * task.density, 4)},
+        "dense": {"density": round(1 - 0.6 * (1 - task.density), 4)},
+    }
+    return {name: changes for name, changes in shifts.items() if task.vary(**changes) != task}
+
+
+def shift_sample(task: Counting, seed: int) -> Batch:
+    return task.sample(min(2000, max(128, _TOKENS_PER_SHIFT // task.length)), seed, device="cpu")
+
+
+def setting(changes: dict[str, Any]) -> str:
+    """A shift in words, such as "3 regions"."""
+    regions = "{} region" + "s" * (changes.get("regions") != 1)
+    words = {"length": "length {}", "regions": regions, "density": "a density of {}"}
+    return listed(
+        [words.get(name, name + " = {}").format(value) for name, value in changes.items()] or ["no shift"]
+    )
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """`accuracy` is None if the model cannot read such inputs at all."""
+
+    setting: str
+    accuracy: float | None
+    by_region: tuple[float, ...]
+    reason: str
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    """The formula on a sample of one task."""
+
+    counts: Int[Tensor, "batch region"]
+    mix: Mix
+
+    @staticmethod
+    def of(formula: Formula, task: Counting, batch: Batch) -> "Outcome":
+        return Outcome(batch.targets[:, : task.regions], formula.mix(batch.tokens))
+
+    @property
+    def answers(self) -> Int[Tensor, "batch region"]:
+        return self.mix.logits[:, : self.counts.shape[1]].argmax(-1)
+
+    def accuracy(self, region: int) -> float:
+        return share((self.answers == self.counts)[:, region])
+
+    def scale(self, region: int) -> float:
+        """The answers, as a multiple of the true counts."""
+        return max(1, int(self.answers[:, region].sum())) / max(1, int(self.counts[:, region].sum()))
+
+    def role_weights(self, region: int) -> tuple[Float[Tensor, " role"], Float[Tensor, " role"]]:
+        """In units of a counted 1: the weight of one token of each role, and of all its tokens together."""
+        counted = counted_role(region)
+        rows = self.mix.counts[:, counted] > 0
+        shares, counts = self.mix.shares[rows, region], self.mix.counts[rows]
+        unit = shares[:, counted] / counts[:, counted]
+        total = shares.sum(0)
+        return total / (unit @ counts.double()).clamp(min=1e-30), total / unit.sum().clamp(min=1e-30)
+
+    def bias_weights(self, region: int) -> Float[Tensor, " type"]:
+        """The weight of each token type, the counted ones aside."""
+        together = self.role_weights(region)[1]
+        together[counted_role(region)] = 0
+        return together.view(-1, TYPES).sum(0)
+
+
+def counted_role(region: int) -> int:
+    """The role of the ones inside a region, which is numbered from 0."""
+    return (2 * region + 1) * TYPES + ONE
+
+
+def explain(
+    changes: dict[str, Any], trained: Outcome, shifted: Outcome, without_drift: Outcome, bias: BiasTokens
+) -> Forecast:
+    """The formula's accuracy under a shift, and what goes wrong in each region that loses five points."""
+    regions = range(shifted.counts.shape[1])
+    by_region = tuple(shifted.accuracy(region) for region in regions)
+    groups: dict[tuple[str, str], dict[int, str]] = {}
+    for region in regions:
+        if by_region[region] < trained.accuracy(region) - NOTABLE_DROP:
+            cause, effect = _cause(region, trained, shifted, without_drift, bias)
+            groups.setdefault((cause, effect), {})[region + 1] = _size(shifted.scale(region))
+    reasons = []
+    for (cause, effect), sizes in groups.items():
+        noun, ending, owner = ("regions", "", "their") if len(sizes) > 1 else ("region", "s", "its")
+        size = listed(set(sizes.values()) if len(set(sizes.values())) == 1 else sizes.values())
+        reasons.append(
+            f"{noun} {listed(sizes)} {cause.format(s=ending)}, so with {setting(changes)} "
+            f"{owner} {effect.format(size=size)}"
+        )
+    reason = "; ".join(reasons) or _why_it_holds(changes, trained, shifted)
+    return Forecast(setting(changes), sum(by_region) / len(by_region), by_region, reason)
+
+
+def _cause(
+    region: int, trained: Outcome, shifted: Outcome, without_drift: Outcome, bias: BiasTokens
+) -> tuple[str, str]:
+    """What goes wrong in a region, and what that does to its counts, as templates."""
+    counts = shifted.counts[:, region]
+    rare = int(trained.counts.double().quantile(_RARE_QUANTILE))
+    if share(counts[shifted.answers[:, region] != counts] > rare) > 0.5:
+        return f"rarely held more than {rare} ones in training", "larger counts are misread"
+    error = math.log(shifted.scale(region))
+    if abs(error) < _LEAST_SCALING:
+        return "lose{s} precision", "counts scatter to both sides"
+    effect = "counts come out {size} too " + ("high" if error > 0 else "low")
+    rows = bias.table[bias.table.region == region + 1]
+    growth = (shifted.bias_weights(region) + 1e-9) / (trained.bias_weights(region) + 1e-9)
+    # A bias that grows by a factor g, with leverage l, divides the counts by g to the power l.
+    explained = -torch.tensor(rows.leverage.to_numpy()) * growth[: len(rows)].log() / error
+    if explained.max() >= 1 / 3:
+        return "lean{s} on " + token_label(rows.token.iloc[int(explained.argmax())]), effect
+    if math.log(without_drift.scale(region)) / error < 1 / 2:
+        return "use{s} keys and values that drift with the token counts", effect
+    return "lean{s} on several roles whose balance changes", effect
+
+
+def _size(scale: float) -> str:
+    """A simple factor such as 4/3, or else the percentage by which the counts are off."""
+    simple = Fraction(scale).limit_denominator(3)
+    return str(simple) if 1 < simple < 2 and abs(simple / scale - 1) < 0.025 else f"{abs(scale - 1):.0%}"
+
+
+def _why_it_holds(changes: dict[str, Any], trained: Outcome, shifted: Outcome) -> str:
+    moved = max(
+        abs(
+            float(shifted.bias_weights(region).sum() / trained.bias_weights(region).sum().clamp(min=1e-30))
+            - 1
+        )
+        for region in range(shifted.counts.shape[1])
+    )
+    return (
+        f"no region loses {NOTABLE_DROP * 100:.0f} points: with {setting(changes)} the weight of a region's "
+        f"bias changes by {'less than 1%' if moved < 0.01 else f'{moved:.0%} at most'}"
+    )

@@ -1,0 +1,210 @@
+"""What `diagnose` returns."""
+
+import textwrap
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import pandas as pd
+import plotly.graph_objects as go
+from jaxtyping import Bool, Int
+from torch import Tensor, nn
+
+import probes
+from probes import theme
+from workbench.counting.diagnosis.forecast import (
+    NOTABLE_DROP,
+    Forecast,
+    Outcome,
+    explain,
+    setting,
+    shift_sample,
+    standard_shifts,
+)
+from workbench.counting.diagnosis.formula import Formula
+from workbench.counting.diagnosis.wording import LINE, formula_text, role_table
+from workbench.counting.instruments.bias import BiasTokens
+from workbench.counting.reading import checked, share
+from workbench.counting.task import Counting
+from workbench.errors import InputError
+from workbench.task import answers
+
+UNDETERMINED = "undetermined"
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Faithfulness:
+    """How often each predictor gives the model's own answer, on in-distribution sequences not used to fit."""
+
+    formula: float
+    without_drift: float
+    true_count: float
+    """The baseline, which is the model's accuracy."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Diagnosis(probes.Result):
+    """A counting model's mechanism, a formula that stands in for it, and the failures that this predicts.
+
+    `mechanism` is a few sentences, or "undetermined"; `doubt` then says why, and the forecasts are guesses.
+    """
+
+    mechanism: str
+    doubt: str | None
+    faithfulness: Faithfulness
+    bias: BiasTokens
+    forecasts: dict[str, Forecast]
+    task: Counting
+    _formula: Formula = field(repr=False)
+    _without_drift: Formula = field(repr=False)
+    _trained: Outcome = field(repr=False)
+    _seed: int = field(repr=False)
+
+    def predict(
+        self, tokens: Int[Tensor, "*batch pos"], mask: Bool[Tensor, "*batch pos"] | None = None
+    ) -> Int[Tensor, "batch region"]:
+        """The classes that the model is expected to output, right or wrong. The model is not run."""
+        return self._formula.predict(tokens, mask)
+
+    def forecast(self, **changes: Any) -> Forecast:
+        """The accuracy expected on `task.vary(**changes)`, with its reason. The model is not run."""
+        shifted, cfg = self.task.vary(**changes), self._formula.table.cfg
+        if shifted.regions > self.task.regions:
+            raise InputError(f"the formula was fitted on {self.task.regions} regions, and covers no more")
+        if cfg.positions == "learned" and shifted.length + shifted.bos > cfg.n_ctx:
+            reason = f"the model learned {cfg.n_ctx} positions, and cannot read a longer input"
+            return Forecast(setting(changes), None, (), reason)
+        batch = shift_sample(shifted, self._seed)
+        outcome, plain = (Outcome.of(one, shifted, batch) for one in (self._formula, self._without_drift))
+        return explain(changes, self._trained, outcome, plain, self.bias)
+
+    def verify(self, model: nn.Module, seed: int = 100) -> pd.DataFrame:
+        """Run the model on fresh shifted sequences, and compare: a row per shift that it can read.
+
+        `agreement` is how often `predict` gives the model's answer, and `wrong_matched` the same over its
+        `wrong` answers. Giving the true count would score `measured` on the first, and zero on the second.
+        """
+        model, rows = checked(model, self.task), []
+        for name, changes in standard_shifts(self.task).items():
+            if self.forecasts[name].accuracy is None:
+                continue
+            task = self.task.vary(**changes)
+            batch = shift_sample(task, seed)
+            real, expected, plain = (
+                classes[:, : task.regions]
+                for classes in (
+                    answers(model, task, batch),
+                    self.predict(batch.tokens),
+                    self._without_drift.predict(batch.tokens),
+                )
+            )
+            wrong = real != batch.targets[:, : task.regions]
+            rows.append(
+                {
+                    "shift": name,
+                    "forecast": self.forecasts[name].accuracy,
+                    "measured": share(~wrong),
+                    "agreement": share(expected == real),
+                    "agreement_without_drift": share(plain == real),
+                    "wrong": int(wrong.sum()),
+                    "wrong_matched": share((expected == real)[wrong]),
+                }
+            )
+        return pd.DataFrame(rows)
+
+    @property
+    def weights(self) -> pd.DataFrame:
+        """For each region and role: the weight of one token against a counted 1, and the role's share."""
+        return role_table(self._trained)
+
+    @property
+    def formula(self) -> str:
+        """The formula as text, with the terms that carry 2% or more of a region's mix."""
+        return formula_text(self._formula, self.weights)
+
+    @property
+    def table(self) -> pd.DataFrame:
+        """The forecasts, a row per shift."""
+        rows = [(name, f.setting, f.accuracy, f.reason) for name, f in self.forecasts.items()]
+        return pd.DataFrame(rows, columns=["shift", "setting", "accuracy", "reason"]).astype(
+            {"accuracy": float}
+        )
+
+    def summary(self) -> str:
+        return f"The mechanism is {UNDETERMINED}: {self.doubt}." if self.doubt else self.mechanism
+
+    def __str__(self) -> str:
+        fit = self.faithfulness
+        parts = [
+            textwrap.fill(self.summary(), LINE),
+            textwrap.fill(
+                f"In distribution the formula gives the model's own answer {fit.formula:.1%} of the time "
+                f"({fit.without_drift:.1%} without drift); giving the true count scores "
+                f"{fit.true_count:.1%}.",
+                LINE,
+            ),
+        ]
+        if self.doubt:
+            return "\n\n".join(parts)
+        forecasts = ["Forecast accuracy"]
+        for name, forecast in self.forecasts.items():
+            start = f"  {name:<14}{'none' if forecast.accuracy is None else f'{forecast.accuracy:.1%}':>6}  "
+            forecasts.append(
+                textwrap.fill(forecast.reason, LINE, initial_indent=start, subsequent_indent=" " * len(start))
+            )
+        return "\n\n".join([parts[0], self.formula, parts[1], "\n".join(forecasts)])
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{theme.text(self)}</pre>"
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "format_version": FORMAT_VERSION,
+            "study": "counting",
+            "mechanism": self.mechanism,
+            "doubt": self.doubt,
+            "accuracy": self.faithfulness.true_count,
+            "faithfulness": asdict(self.faithfulness),
+            "bias_tokens": {str(region): shares for region, shares in self.bias.by_region.items()},
+            "formula": self.formula,
+            "drift_degree": self._formula.degree,
+            "forecasts": {
+                name: asdict(forecast) | {"by_region": list(forecast.by_region)}
+                for name, forecast in self.forecasts.items()
+            },
+        }
+
+    def plot(self) -> go.Figure:
+        """Forecast accuracy under each shift, overall and by region, beside the in-distribution accuracy."""
+        known = {name: f for name, f in self.forecasts.items() if f.accuracy is not None}
+        accuracies = {f.setting: f.accuracy or 0.0 for f in known.values()}
+        figure = go.Figure()
+        figure.add_bar(
+            x=list(accuracies),
+            y=list(accuracies.values()),
+            name="forecast",
+            marker_color=theme.colour("forecast"),
+        )
+        points = [
+            (f.setting, score, f"region {r}")
+            for f in known.values()
+            for r, score in enumerate(f.by_region, 1)
+        ]
+        x, y, text = zip(*points, strict=True)
+        figure.add_scatter(
+            x=x, y=y, hovertext=text, mode="markers", name="one region", marker_color=theme.INK
+        )
+        usual = self.faithfulness.true_count
+        theme.reference_line(figure, usual, "in distribution").update_yaxes(tickformat=".0%", range=[0, 1.08])
+        worst = min(accuracies, key=accuracies.__getitem__)
+        title = f"The model should fall to {accuracies[worst]:.0%} with {worst}"
+        if accuracies[worst] > usual - NOTABLE_DROP:
+            title = f"The model should keep {accuracies[worst]:.0%} or more under every shift"
+        return theme.style(
+            figure,
+            "The mechanism is undetermined: these are guesses" if self.doubt else title,
+            "shift",
+            "accuracy",
+        )

@@ -1,0 +1,73 @@
+"""The formula, written out for a reader."""
+
+import textwrap
+
+import pandas as pd
+
+from workbench.counting.diagnosis.forecast import Outcome, counted_role
+from workbench.counting.diagnosis.formula import TYPES, Formula
+from workbench.counting.task import TOKEN_NAMES
+
+LINE = 100
+_LEAST_SHARE, _MOST_TERMS = 0.02, 6
+_SUBSCRIPTS = str.maketrans("0123456789", "₀₁₂₃₄₅₆₇₈₉")
+
+
+def role_name(role: int) -> str:
+    """`[₂` opens region 2, `1₂` is a 1 inside it, and `1₂₊` a 1 between it and the next."""
+    segment, token = divmod(role, TYPES)
+    name, region = TOKEN_NAMES[token], str((segment + 1) // 2).translate(_SUBSCRIPTS)
+    return name if name == "BoS" else name + region + "₊" * (name in "01" and segment % 2 == 0)
+
+
+def role_table(trained: Outcome) -> pd.DataFrame:
+    rows, seen = [], trained.mix.counts.any(0).nonzero()[:, 0].tolist()
+    for region in range(trained.counts.shape[1]):
+        weight, shares = (
+            trained.role_weights(region)[0].tolist(),
+            trained.mix.shares[:, region].mean(0).tolist(),
+        )
+        rows += [
+            (
+                region + 1,
+                role_name(role),
+                TOKEN_NAMES[role % TYPES],
+                role == counted_role(region),
+                weight[role],
+                shares[role],
+            )
+            for role in seen
+        ]
+    return pd.DataFrame(rows, columns=["region", "role", "token", "counted", "weight", "share"])
+
+
+def formula_text(formula: Formula, roles: pd.DataFrame) -> str:
+    lines = ["answer = readout( Σ term × value of its role / Σ term ), with these terms:"]
+    lines += [f"  region {region}:  {_terms(rows)}" for region, rows in roles.groupby("region")]
+    key = (
+        "#1₂ counts the ones in region 2, #1₂₊ those between it and the next, and #[₂ its opening bracket. "
+        "With no subscript, a count is of all such tokens that are not being counted. "
+    )
+    drift = (
+        "The weights are means: each role's log-weight and value drift as polynomials of degree "
+        f"{formula.degree} in ({', '.join(formula.table.variables)}), where a share is of the earlier "
+        "tokens, weighted by the encoder's score table."
+    )
+    return "\n".join(
+        lines + textwrap.wrap(key + (drift if formula.degree else "Weights and values are constants."), LINE)
+    )
+
+
+def _terms(roles: pd.DataFrame) -> str:
+    terms = []
+    for token, rows in roles[~roles.counted].groupby("token"):
+        if rows.weight.max() <= 1.15 * rows.weight.min():
+            terms.append((rows.share.sum(), rows.weight.mean(), token))
+        else:
+            terms += zip(rows.share, rows.weight, rows.role, strict=True)
+    shown = [term for term in sorted(terms, reverse=True)[:_MOST_TERMS] if term[0] >= _LEAST_SHARE]
+    rest = sum(term[0] for term in terms) - sum(term[0] for term in shown)
+    text = [f"#{role}" for role in roles.role[roles.counted]] + [
+        f"{weight:.3g} #{role}" for _, weight, role in shown
+    ]
+    return " + ".join(text) + (f"  (and {rest:.0%} in smaller terms)" if rest >= 0.01 else "")

@@ -1,0 +1,1 @@
+"""Measurements of a counting model: its region code, attention, bias tokens and values."""

@@ -1,0 +1,147 @@
+"""Bias tokens: what each region's count is measured against."""
+
+import math
+from dataclasses import dataclass
+
+import pandas as pd
+import plotly.graph_objects as go
+import torch
+from jaxtyping import Float, Int
+from plotly.subplots import make_subplots
+from torch import Tensor, nn
+
+import probes
+from probes import theme
+from workbench.counting.reading import (
+    DECODER_PATTERN,
+    checked,
+    decode,
+    draw,
+    listed,
+    memory_site,
+    record,
+    regions_of_ones,
+    share,
+)
+from workbench.counting.task import Counting
+from workbench.models.encoder_decoder import EncoderDecoder
+
+LEAST_SHARE, LEAST_DROP = 0.1, 0.2
+
+
+def token_label(name: str) -> str:
+    """A token type in a sentence. Ones can only be a bias where they are not being counted."""
+    return {"1": "ones outside the region", "BoS": "BoS"}.get(name, f"`{name}`")
+
+
+@dataclass(frozen=True, eq=False)
+class BiasTokens(probes.Result):
+    """What the decoder attends to besides the ones that it counts.
+
+    `table` has a row per region and token type; the type "1" means ones outside that region.
+    `share` is the type's part of the attention that the counted ones leave. `accuracy_hidden` is the
+    region's accuracy with the type hidden from the decoder. `leverage` is how far the answers scale
+    against the type's weight: 1 if doubling the weight halves them. A type `is_bias` if its share is 10%
+    or more, and hiding it costs 20 points or more, as does hiding the counted ones.
+    """
+
+    table: pd.DataFrame
+
+    @property
+    def dominant(self) -> str | None:
+        """The bias token with the largest share over all regions, or None if there is none."""
+        found = self.table[self.table.is_bias]
+        return None if found.empty else str(found.groupby("token").share.sum().idxmax())
+
+    @property
+    def by_region(self) -> dict[int, dict[str, float]]:
+        """Each region's bias tokens and their shares, largest first."""
+        ranked = self.table.sort_values("share", ascending=False)
+        return {
+            int(region): dict(zip(rows.token[rows.is_bias], rows.share[rows.is_bias], strict=True))
+            for region, rows in ranked.groupby("region")
+        }
+
+    def in_words(self) -> str:
+        """For example "region 1 leans on BoS (100%); regions 2 and 3 lean on `]` (100%)"."""
+        groups: dict[str, list[int]] = {}
+        for region, shares in self.by_region.items():
+            parts = [f"{token_label(name)} ({part:.0%})" for name, part in shares.items()]
+            groups.setdefault(listed(parts) if parts else "no token", []).append(region)
+        return "; ".join(
+            f"regions {listed(regions)} lean on {tokens}"
+            if regions[1:]
+            else f"region {regions[0]} leans on {tokens}"
+            for tokens, regions in groups.items()
+        )
+
+    def summary(self) -> str:
+        if self.dominant is None:
+            return "No token serves as a bias: hiding any one type costs little accuracy"
+        rows = self.table[self.table.is_bias & (self.table.token == self.dominant)]
+        return (
+            f"The main bias token is {token_label(self.dominant).strip('`')}: where it serves, hiding it "
+            f"takes accuracy from {rows.accuracy.mean():.0%} to {rows.accuracy_hidden.mean():.0%}"
+        )
+
+    def plot(self) -> go.Figure:
+        figure = make_subplots(1, 2, horizontal_spacing=0.12)
+        for token, rows in self.table.groupby("token", sort=False):
+            name = "other 1s" if token == "1" else token
+            look = {"x": rows.region, "name": name, "legendgroup": name, "marker_color": theme.colour(token)}
+            figure.add_bar(y=rows.share, row=1, col=1, **look)
+            figure.add_bar(y=rows.accuracy - rows.accuracy_hidden, showlegend=False, row=1, col=2, **look)
+        figure.update_xaxes(type="category").update_yaxes(tickformat=".0%", range=[0, 1.02])
+        theme.style(figure, self.summary(), "region", "share of the attention not on counted ones")
+        return figure.update_yaxes(title_text="accuracy lost when hidden (0 = no effect)", row=1, col=2)
+
+
+def bias_tokens(model: nn.Module, task: Counting, n: int = 512, seed: int = 0) -> BiasTokens:
+    """Find each region's bias tokens from the decoder's attention, and confirm them by hiding them.
+
+    Softmax would cancel the count if the decoder attended to the counted ones alone.
+    """
+    model, batch = checked(model, task), draw(task, n, seed)
+    memory = record(model, batch.tokens, memory_site(model))
+    pattern = record(model, batch.tokens, DECODER_PATTERN).mean(1)
+    counted = regions_of_ones(batch.tokens)[:, None] == torch.arange(1, task.max_regions + 1)[:, None]
+    intact = decode(model, memory) == batch.targets
+    blind = _reweighted(model, memory, torch.where(counted, -math.inf, 0.0)) == batch.targets
+    # Steps of many sizes, one half on average, even out the rounding of the answers.
+    step = torch.linspace(0.1, 0.9, len(batch))[:, None, None]
+    rows = []
+    for token, name in enumerate(task.vocab):
+        chosen = (batch.tokens == token)[:, None] & ~counted
+        attention = (pattern * chosen).sum(2).mean(0)
+        hidden, lighter, heavier = (
+            _reweighted(model, memory, torch.where(chosen, shift, 0.0)) for shift in (-math.inf, -step, step)
+        )
+        leverage = (lighter.sum(0).clamp(min=1) / heavier.sum(0).clamp(min=1)).log()
+        rows += [
+            {
+                "region": region + 1,
+                "token": name,
+                "attention": float(attention[region]),
+                "leverage": float(leverage[region]),
+                "accuracy": share(intact[:, region]),
+                "accuracy_hidden": share((hidden == batch.targets)[:, region]),
+                "accuracy_counted_hidden": share(blind[:, region]),
+            }
+            for region in range(task.regions)
+        ]
+    table = pd.DataFrame(rows).sort_values("region", kind="stable", ignore_index=True)
+    table.insert(3, "share", (table.attention / table.groupby("region").attention.transform("sum")).fillna(0))
+    # A model that needs no attention on the ones does its counting elsewhere, and has no use for a bias.
+    drop = table.accuracy - table[["accuracy_hidden", "accuracy_counted_hidden"]].max(axis=1)
+    return BiasTokens(table.assign(is_bias=(table.share >= LEAST_SHARE) & (drop >= LEAST_DROP)))
+
+
+def _reweighted(
+    model: EncoderDecoder,
+    memory: Float[Tensor, "batch pos d_model"],
+    shift: Float[Tensor, "batch region pos"],
+) -> Int[Tensor, "batch region"]:
+    """The answers when `shift` is added to the decoder's attention scores."""
+    site = DECODER_PATTERN.replace("hook_pattern", "hook_attn_scores")
+    with probes.edit(model, site, lambda scores: scores + shift[:, None].to(scores)):
+        return decode(model, memory)
