@@ -10,7 +10,7 @@ import workbench as wb
 from benchmarks.comparison import Comparison
 from workbench.models.conversion import to_upstream
 from workbench.training.learner import Learner
-from workbench.training.loop import plan
+from workbench.training.planning import plan
 
 VOCABULARY = 5
 SHAPES: list[tuple[dict[str, Any], int, int, float]] = [

@@ -55,7 +55,12 @@ def new_folder(path: Path) -> Iterator[Path]:
     temporary.mkdir(parents=True)
     try:
         yield temporary
-        temporary.replace(path)
+        if path.is_dir():
+            # The empty folder stays, since it may be a mount point or somebody's working directory.
+            for child in temporary.iterdir():
+                child.replace(path / child.name)
+        else:
+            temporary.replace(path)
     finally:
         shutil.rmtree(temporary, ignore_errors=True)
 

@@ -75,7 +75,7 @@ class Task(Settings):
         raise InputError(f"{type(self).__name__} cannot label given sequences: it defines no `label` method")
 
     def tokenize(self, text: str) -> list[int]:
-        """Token numbers of a typed sequence. Spaces separate tokens, and are optional between single letters."""
+        """Token numbers of a typed sequence. Spaces between one-letter tokens are optional."""
         numbers = {name: number for number, name in enumerate(self.vocab)}
         names = [name for word in text.split() for name in _split_word(word, numbers)]
         return [numbers[name] for name in names]
@@ -109,7 +109,7 @@ class Task(Settings):
         return 1
 
     def default_model(self) -> dict[str, Any]:
-        """Model settings that suit the task. `kind` picks the architecture."""
+        """Model settings that suit the task. They include `kind`, which picks the architecture."""
         return {"kind": "transformer", "n_layers": 2, "d_model": 64, "n_heads": 4}
 
     def default_recipe(self) -> dict[str, Any]:

@@ -6,7 +6,8 @@ import torch
 import workbench as wb
 from workbench.training.graphs import own_stream
 from workbench.training.learner import Learner
-from workbench.training.loop import plan, train_together
+from workbench.training.loop import train_together
+from workbench.training.planning import plan
 
 pytestmark = pytest.mark.gpu
 TASK = wb.counting.Counting(length=24)

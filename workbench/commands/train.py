@@ -3,7 +3,7 @@
 import argparse
 import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import TYPE_CHECKING, Any, get_args
 
 from workbench.arguments import Parser, command_line
@@ -33,8 +33,10 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--seed", type=int, default=0, help="fixes the first weights and the data")
     parser.add_argument("--model", choices=CONFIGS, dest="model.kind", help="the architecture")
     parser.add_device()
-    flags = _add_flags(parser, "task", [task_class], task_class.argument)
-    flags += _add_flags(parser, "model", CONFIGS.values()) + _add_flags(parser, "recipe", [Recipe])
+    flags = _add_flags(parser, "task", [task_class], positional=task_class.argument)
+    # A setting that the task has too, such as `causal`, is the task's to pass on.
+    flags += _add_flags(parser, "model", CONFIGS.values(), (*_SET_ELSEWHERE, *task_class.model_fields))
+    flags += _add_flags(parser, "recipe", [Recipe])
     given, extra = parser.parse_known_args(arguments[1:])
     if extra and extra[0].startswith("--"):
         raise unknown("flag", extra[0].partition("=")[0], [*flags, "--out", "--seed", "--model", "--device"])
@@ -61,7 +63,11 @@ def main(arguments: list[str]) -> None:
 
 
 def _add_flags(
-    parser: Parser, group: str, owners: "Iterable[type[Settings]]", positional: str | None = None
+    parser: Parser,
+    group: str,
+    owners: "Iterable[type[Settings]]",
+    skip: Container[str] = (),
+    positional: str | None = None,
 ) -> list[str]:
     section, flags = parser.add_argument_group(group), []
     for name, field in {
@@ -71,7 +77,7 @@ def _add_flags(
         if name == positional:
             optional = None if field.is_required() else "?"
             section.add_argument(f"{group}.{name}", metavar=name.upper(), nargs=optional, **options)
-        elif name not in _SET_ELSEWHERE:
+        elif name not in skip:
             choices = [choice for choice in get_args(field.annotation) if isinstance(choice, str)]
             if field.annotation is bool:
                 options["action"] = argparse.BooleanOptionalAction

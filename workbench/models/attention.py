@@ -109,7 +109,9 @@ class SelfAttention(Attention):
         if any_hooked(self.hook_z, self.hook_result):
             return self._output(torch.einsum("hkn,khd->nhd", shares, v).unflatten(0, one_hot.shape[:2]))
         writes = torch.einsum("khd,hdm->hkm", v, self.W_O).flatten(0, 1)
-        return torch.addmm(self.b_O, shares.flatten(0, 1).T, writes.contiguous()).unflatten(0, one_hot.shape[:2])
+        return torch.addmm(self.b_O, shares.flatten(0, 1).T, writes.contiguous()).unflatten(
+            0, one_hot.shape[:2]
+        )
 
     def watched(self) -> bool:
         """Whether a hook needs something that `by_token_type` never computes."""

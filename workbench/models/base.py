@@ -127,7 +127,7 @@ class HookedModel(HookedRootModule, Configured):
         return super().hooks(list(fwd_hooks), list(bwd_hooks), *args, **kwargs)
 
     def _site_names(self, wanted: Any) -> list[str]:
-        """The hook names that a name, a list or a predicate stands for. Upstream lets a miss pass silently."""
+        """The hook names that a name, a list or a predicate stands for. Upstream lets a miss pass."""
         if callable(wanted):
             names = list(filter(wanted, self.hook_dict))
         else:

@@ -72,7 +72,7 @@ class Builder:
         return Affine.of(Source("head", 0, head.value.width, layer, len(self._heads[layer]) - 1))
 
     def relu(self, layer: int, pre: Affine, out: Any = None) -> Affine:
-        """New units of a layer's MLP: ReLU(pre) @ out. Give `out` for many units, to spare an identity matrix."""
+        """New units of a layer's MLP: ReLU(pre) @ out. With many units, `out` spares an identity matrix."""
         source = Source("mlp", sum(units.width for units in self._units[layer]), pre.width, layer)
         self._units[layer].append(pre)
         return _rows(source, out)
@@ -108,7 +108,7 @@ class Builder:
         return model
 
     def build_with_decoder(self, decoder: "Builder", logits: Affine, **settings: Any) -> EncoderDecoder:
-        """This as the encoder. The decoder's tokens are its prompt, and its keys and values read our stream."""
+        """This as the encoder. The decoder's tokens are its prompt; its keys and values read our stream."""
         ours, theirs = self._sizes(), decoder._sizes()
         sizes = ours | {name: max(ours[name], theirs[name]) for name in ("d_model", "n_heads", "d_head")}
         sizes |= {"n_prompts": decoder.d_vocab, "d_vocab_out": logits.width}

@@ -65,7 +65,7 @@ class Unembed(nn.Module):
 
 
 class Norm(nn.Module):
-    """Layer norm without parameters: a gain and bias would fold into the next matrix, and mislead attribution."""
+    """Layer norm without parameters: they would fold into the next matrix, and mislead attribution."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -92,7 +92,7 @@ class MLP(nn.Module):
 
     def forward(self, x: Float[Tensor, "*rows d_model"]) -> Float[Tensor, "*rows d_model"]:
         if self.act_fn is F.relu and not (self.hook_pre.hooked or self.hook_post.hooked):
-            # In place, which spares the model's largest tensor; on flat rows, or autograd would copy it anyway.
+            # In place, to spare the largest tensor; on flat rows, or autograd would copy it anyway.
             post = torch.addmm(self.b_in, x.reshape(-1, x.shape[-1]), self.W_in).relu_()
             return torch.addmm(self.b_out, post, self.W_out).view(x.shape)
         pre = self.hook_pre(F.linear(x, self.W_in.T, self.b_in))

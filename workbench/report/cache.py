@@ -1,4 +1,4 @@
-"""Rendered pages, kept beside the activations for as long as the code, the data and the libraries stay the same."""
+"""Rendered pages, kept beside the activations while the code, data and libraries stay the same."""
 
 import hashlib
 import json

@@ -16,7 +16,7 @@ _this_thread = threading.local()
 
 @contextmanager
 def own_stream(device: torch.device) -> Iterator[None]:
-    """Work on this thread's CUDA stream: graphs cannot be captured on the default one, and threads overlap."""
+    """Work on this thread's CUDA stream: the default one cannot capture graphs or overlap threads."""
     if device.type != "cuda":
         yield
         return

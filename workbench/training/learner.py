@@ -57,7 +57,7 @@ class Learner:
         self._graphed = Graphed(self.step) if device.type == "cuda" else None
 
     def draw(self, first_step: int, steps: int, length: int) -> dict[str, Tensor]:
-        """A block's data, as `[step, seed, batch, ...]`. Seed and step fix it, so there is no state to save."""
+        """A block's data, as `[step, seed, batch, ...]`. Seed and step fix it: no state needs saving."""
         task, parts = self.task.vary(length=length), []
         for seed in self.seeds:
             stream = int(np.random.SeedSequence([seed, first_step]).generate_state(1)[0])

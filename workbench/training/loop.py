@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from tqdm.auto import tqdm
@@ -13,18 +12,16 @@ from tqdm.auto import tqdm
 from workbench.devices import Device, describe_device, resolve_device
 from workbench.errors import InputError
 from workbench.models.base import ModelConfig
-from workbench.models.kinds import config_for
 from workbench.task import Task, accuracy
 from workbench.training.graphs import own_stream
 from workbench.training.learner import Learner
 from workbench.training.open_run import OpenRun
+from workbench.training.planning import ModelSettings, RecipeSettings, plan
 from workbench.training.recipe import Recipe
 from workbench.training.runs import Run, describe, load_run
 
 SECONDS_BETWEEN_SAVES = 20
 DIVERGED_LOSS = 1e6
-ModelSettings = ModelConfig | Mapping[str, Any] | None
-RecipeSettings = Recipe | Mapping[str, Any] | None
 
 
 class Diverged(InputError):
@@ -52,24 +49,6 @@ def train(
     if isinstance(outcome, Diverged):
         raise outcome
     return outcome
-
-
-def plan(task: Task, model: ModelSettings, recipe: RecipeSettings) -> tuple[ModelConfig, Recipe]:
-    """Fill in the task's defaults, and refuse a model that cannot be built or does not fit the task."""
-    config = model if isinstance(model, ModelConfig) else config_for(task, model or {})
-    config.replace(device="meta").build()
-    needs = task.model_shape()
-    limited = ["d_vocab", "d_vocab_out"] + (
-        ["n_ctx"] if getattr(config, "positions", None) == "learned" else []
-    )
-    for name in limited:
-        if getattr(config, name) < needs[name]:
-            raise InputError(
-                f"the task needs {name} = {needs[name]}, and the model has {getattr(config, name)}"
-            )
-    return config, recipe if isinstance(recipe, Recipe) else Recipe(
-        **{**task.default_recipe(), **(recipe or {})}
-    )
 
 
 def train_together(

@@ -26,7 +26,7 @@ _MUON_GROUP = {
 
 
 class Optimizer:
-    """`state` holds everything needed to resume. `flat` is AdamW's share of the weights; the rest is Muon's."""
+    """`state` is enough to resume. `flat` is AdamW's share of the weights; the rest is Muon's."""
 
     def __init__(self, initial: Sequence[Mapping[str, Tensor]], recipe: Recipe, device: torch.device) -> None:
         self.recipe = recipe

@@ -30,7 +30,7 @@ class Recipe(Settings):
     warmup: NonNegativeInt = 100
     """Steps over which the rate rises."""
     curriculum: Literal["adaptive", "fixed", "none"] = "adaptive"
-    """The length grows with accuracy, or by step alone (which lets seeds train together), or is full throughout."""
+    """The length grows with accuracy, or by step alone (so seeds can train together), or starts full."""
     start_length: PositiveInt = 4
     """Where the curriculum starts."""
     growth: PositiveFloat = 0.125

@@ -4,8 +4,9 @@ import torch.nn.functional as F
 
 import workbench as wb
 from workbench.training.learner import Learner
-from workbench.training.loop import plan, train_together
+from workbench.training.loop import train_together
 from workbench.training.optimizer import Optimizer
+from workbench.training.planning import plan
 
 TASK = wb.counting.Counting(length=12, regions=2)
 SMALL = {"d_model": 8, "n_heads": 2, "d_mlp": 8, "decoder_d_mlp": 8, "dtype": "float64"}

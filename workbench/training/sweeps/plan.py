@@ -18,7 +18,7 @@ from workbench.models.base import ModelConfig
 from workbench.settings import Settings
 from workbench.shipped import DATA
 from workbench.task import Task
-from workbench.training.loop import plan
+from workbench.training.planning import plan
 from workbench.training.recipe import Recipe
 
 MAX_BYTES, MAX_CELLS, MAX_SEEDS = 1_000_000, 10_000, 1_000

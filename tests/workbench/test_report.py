@@ -1,0 +1,139 @@
+import json
+import shutil
+
+import pandas as pd
+import plotly.graph_objects as go
+import pytest
+
+from probes import theme
+from workbench.arguments import exit_status
+from workbench.findings import Chapter, Check, Figure, Finding, Listing, Section, Table
+from workbench.report import cache
+from workbench.report.__main__ import main
+from workbench.studies import STUDIES, Study
+
+HOSTILE = "</script><script>window.owned=1</script>"
+PASS, FAIL = Check("high", 0.9, "≥", 0.9), Check("low", 0.5, "<", 0.5)
+
+
+def planted_chapter():
+    data = pd.DataFrame({"state": ["=1+1", HOSTILE], "value": [-1.5, 2]})
+    plot = go.Figure(go.Bar(x=data["state"].map(theme.text), y=data["value"]))
+    items = (
+        f"`{HOSTILE}` {HOSTILE}",
+        Listing(HOSTILE),
+        Finding(HOSTILE, (PASS, FAIL)),
+        Figure("bars", theme.style(plot, theme.text(HOSTILE)), data, HOSTILE, recorded_by="make it"),
+        Table("cells", data, HOSTILE),
+    )
+    return Chapter("counting", HOSTILE, HOSTILE, (Section(HOSTILE, items),))
+
+
+@pytest.fixture
+def computed(monkeypatch, tmp_path):
+    """Counting has a small planted chapter and every other study fails. Lists the chapters computed."""
+    names = []
+
+    def part(study, module, name):
+        names.append(study.name)
+        return planted_chapter if study.name == "counting" else lambda: 1 / 0
+
+    monkeypatch.setattr(Study, "part", part)
+    monkeypatch.setenv("PROBES_CACHE", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+    return names
+
+
+def report(*arguments):
+    return exit_status(main, [*map(str, arguments)])
+
+
+@pytest.mark.parametrize(
+    ("checks", "verdict"),
+    [
+        ((PASS, PASS), "reproduced"),
+        ((PASS, FAIL), "partly"),
+        ((FAIL,), "not reproduced"),
+        ((Check("missing", float("nan"), "≤", 1),), "not reproduced"),
+    ],
+)
+def test_a_verdict_follows_from_the_checks(checks, verdict):
+    assert Finding("claim", checks).verdict == verdict
+
+
+def test_users_text_stays_text(computed, tmp_path):
+    assert report("counting") == 0
+    for page in (tmp_path / "report").glob("*.html"):
+        assert "<script>window" not in page.read_text(encoding="utf-8")
+    table = pd.read_csv(tmp_path / "report/counting-bars.csv")
+    assert table.to_dict("list") == {"state": ["'=1+1", HOSTILE], "value": [-1.5, 2]}
+
+
+def test_one_failing_chapter_does_not_lose_the_others(computed, tmp_path):
+    assert report("rasp", "Counting") == 1
+    (result,) = json.loads((tmp_path / "report/results.json").read_bytes())
+    assert (result["study"], result["measured"], result["verdict"]) == (
+        "counting",
+        "high: 90.0%; low: 50.0%",
+        "partly",
+    )
+    assert "ZeroDivisionError" in (tmp_path / "report/index.html").read_text(encoding="utf-8")
+
+
+def test_a_page_is_cached_until_the_data_changes(computed, tmp_path, monkeypatch):
+    (tmp_path / "data").mkdir()
+    monkeypatch.setattr(cache, "DATA", tmp_path / "data")
+    report("counting"), report("counting", "--out", "again")
+    assert computed == ["counting"]
+    assert (tmp_path / "again/counting.html").read_bytes() == (tmp_path / "report/counting.html").read_bytes()
+    (tmp_path / "data/new").write_text("1")
+    report("counting"), report("counting", "--fresh")
+    assert computed == ["counting"] * 3
+
+
+def test_only_an_earlier_reports_files_are_replaced(computed, tmp_path, capsys):
+    report("counting")
+    (tmp_path / "report/notes.txt").write_text("mine")
+    report("rasp")
+    assert not list(tmp_path.glob("report/counting*"))
+    assert (tmp_path / "report/notes.txt").read_text() == "mine"
+
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/index.html").write_text("mine")
+    capsys.readouterr()
+    assert report("counting", "--out", "site") == 2
+    assert (
+        capsys.readouterr().err
+        == "error: site holds something other than a report; choose a new or empty folder\n"
+    )
+    assert (tmp_path / "site/index.html").read_text() == "mine"
+
+
+@pytest.mark.slow
+def test_a_browser_draws_every_figure_offline(tmp_path):
+    if not (chromium := shutil.which("chromium")):
+        pytest.skip("needs chromium on PATH")
+    from playwright.sync_api import sync_playwright
+
+    assert report("--run", "counting-64-linear", *STUDIES, "--out", tmp_path) == 0
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 30e6
+    assert {result["study"] for result in json.loads((tmp_path / "results.json").read_bytes())} == set(
+        STUDIES
+    )
+    problems = []
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium)
+        page = browser.new_context(offline=True, viewport={"width": 390, "height": 800}).new_page()
+        page.on("console", lambda message: message.type == "error" and problems.append(message.text))
+        page.on("pageerror", lambda error: problems.append(str(error)))
+        page.on("request", lambda request: request.url.startswith("http") and problems.append(request.url))
+        for file in sorted(tmp_path.glob("*.html")):
+            page.goto(file.as_uri())
+            page.wait_for_function(
+                "[...document.querySelectorAll('.plot')].every(p => p.querySelector('.trace, .hm image'))"
+            )
+            assert (page.locator(".plot").count() > 0) == (file.name != "index.html")
+            assert page.evaluate("document.documentElement.scrollWidth") <= 390, file.name
+            for link in page.locator("a[download]").all():
+                assert len(pd.read_csv(tmp_path / link.get_attribute("href"))) > 0
+    assert problems == []
