@@ -79,6 +79,9 @@ class Configured(nn.Module):
 class HookedModel(HookedRootModule, Configured):
     """A TransformerLens root module. Subclasses set `cfg`, add their parts, then call `finish`."""
 
+    hook_dict: dict[str, Any]
+    setup: Callable[[], None]
+
     def finish(self, seed: int | None, weights: Weights | None) -> None:
         """Load or draw the weights, move to the config's device and name the hook points."""
         size = sum(weight.numel() for weight in self.parameters())

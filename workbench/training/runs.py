@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -61,12 +62,12 @@ def task_kind(task_type: type[Task]) -> str:
     return vars(task_type).get("kind") or task_type.__name__
 
 
-def describe(task: Task, config: ModelConfig, recipe: Recipe | None = None, **facts: object) -> Record:
+def describe(task: Task, config: ModelConfig, recipe: Recipe | None = None, **facts: Any) -> Record:
     return Record(
         task_kind=task_kind(type(task)),
         task=task.model_dump(mode="json"),
         model=config.model_dump(mode="json"),
-        recipe=recipe and recipe.model_dump(mode="json"),
+        recipe=recipe.model_dump(mode="json") if recipe else None,
         **facts,
     )
 
