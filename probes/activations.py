@@ -9,7 +9,7 @@ from jaxtyping import Bool
 from torch import Tensor, nn
 
 from probes.hooks.recording import Recorder
-from probes.hooks.running import Feed, Inputs, as_tensor, batches, device_of, evaluating, with_progress
+from probes.hooks.running import Feed, Inputs, as_tensor, batches, device_of, evaluating, moved, with_progress
 from probes.hooks.sites import Site, find_sites
 from probes.storage.fingerprint import fingerprint
 from probes.storage.store import Store
@@ -119,10 +119,10 @@ def _stream(
     dtype: torch.dtype | None,
     slices: Iterable[slice],
 ) -> Iterator[dict[str, Tensor]]:
-    recorder = Recorder(model, sites)
+    recorder, device = Recorder(model, sites), device_of(model)
     peaks: dict[str, Tensor] = {}
     for rows in slices:
-        part = feed[rows]
+        part = feed[rows].to(device)
         recorded = recorder(part)
         for site in recorder.sites:
             activation, axis = recorded[site.name], site.position_axis
@@ -195,8 +195,8 @@ class _Selection:
         for bound in self.bounds:
             if not -length <= bound < length:
                 raise ValueError(f"position {bound} is outside the {length} positions")
-        index = self.positions[rows].to(values.device)
-        ends = self.ends[rows].to(values.device) if self.ends is not None and aligned else length
+        index = moved(self.positions[rows], values.device)
+        ends = moved(self.ends[rows], values.device) if self.ends is not None and aligned else length
         index = torch.where(index < 0, index + ends, index).clamp(min=0)
         taken = values.take_along_dim(along(index, values, axis), axis)
         return taken.squeeze(axis) if self.drops_axis else taken

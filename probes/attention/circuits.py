@@ -20,7 +20,7 @@ from probes.attention.patterns import as_pattern
 from probes.attention.roles import Names, Roles, one_hot, visible_keys
 from probes.hooks.recording import Recorder
 from probes.hooks.running import Feed, Inputs, batches, device_of, evaluating
-from probes.hooks.sites import beside_pattern, find_site, find_sites, is_native_bridge
+from probes.hooks.sites import beside_pattern, find_site, find_sites, fires_too_late
 from probes.result import Result
 
 _MAX_ROLES, _MAX_CLASSES = 512, 4096
@@ -92,16 +92,14 @@ def qk_table(
 
     Roles are as in `role_attention`. Queries have the keys' roles, unless `query_roles` gives their own.
     """
-    feed, device, site = Feed.of(inputs, mask), device_of(model), find_site(model, site).name
+    feed, device, site = Feed.beside(model, inputs, mask), device_of(model), find_site(model, site).name
     keys = queries = Roles.of(roles, names, feed, device, _MAX_ROLES)
     if query_roles is not None:
         queries = Roles.of(query_roles, query_names, feed, device, _MAX_ROLES)
-    # A native bridge's hook_attn_scores holds the pattern, so its scores come from its torch calls.
-    scores_at = (
-        site.removesuffix(".hook_pattern") + ":scores"
-        if is_native_bridge(model)
-        else beside_pattern(site, "scores")
-    )
+    scores_at = beside_pattern(site, "scores")
+    if fires_too_late(model, scores_at):
+        # That hook then holds the pattern, so the scores come from the module's torch calls.
+        scores_at = scores_at.replace(".hook_attn_scores", ":scores")
     recorder = Recorder(model, find_sites(model, [site, scores_at]))
     totals = counts = torch.zeros((), device=device)
     with evaluating(model):
@@ -134,7 +132,7 @@ def ov_table(
     batch_size: int | None = None,
 ) -> TokenTable:
     """What full attention on each role would add to each logit, before the final norm's scale."""
-    feed, site = Feed.of(inputs, mask), find_site(model, site).name
+    feed, site = Feed.beside(model, inputs, mask), find_site(model, site).name
     keys = Roles.of(roles, names, feed, device_of(model), _MAX_ROLES)
     totals = counts = torch.zeros((), device=device_of(model))
     with evaluating(model):

@@ -31,7 +31,7 @@ class DirectPath:
             self.W_O, self.b_O, norm, W_U, b_U = parts(model)
         except (AttributeError, StopIteration, TypeError):
             raise ValueError(f"cannot find the W_O, final norm and unembedding behind {site!r}") from None
-        self.editor = Editor(model, self._names.values(), feed)
+        self.editor = Editor(model, self._names.values(), feed, only_reads=True)
         self.n_classes = W_U.shape[1]
         self.classes = (
             torch.arange(self.n_classes) if classes is None else as_tensor(classes, "classes").cpu()
@@ -102,16 +102,8 @@ class DirectPath:
 
     def run(self, feed: Feed) -> tuple[Mapping[str, Tensor], Float[Tensor, "batch query classes"]]:
         """The pattern, each head's values, the stream entering and at the end, and the logits."""
-        seen: dict[str, Tensor] = {}
-
-        def keeper(part: str) -> Any:
-            def keep(activation: Tensor, _: slice) -> Tensor:
-                seen[part] = activation.to(self._read.dtype, copy=True)
-                return activation
-
-            return keep
-
-        logits = self.editor.run(feed, {name: keeper(part) for part, name in self._names.items()})
+        observed, logits = self.editor.observe(feed)
+        seen = {part: observed[name].to(self._read) for part, name in self._names.items()}
         seen["pattern"] = as_pattern(self.site, seen["pattern"].transpose(1, 2))
         seen["v"] = seen["v"].repeat_interleave(seen["pattern"].shape[1] // seen["v"].shape[2], 2)
         return seen, logits[..., self._index].to(self._read)

@@ -87,7 +87,7 @@ def role_attention(
         query_roles: each query's role, or one row for all sequences, such as `torch.arange(4)` for a
             decoder's four prompts. By default all queries are pooled.
     """
-    feed, device = Feed.of(inputs, mask), device_of(model)
+    feed, device = Feed.beside(model, inputs, mask), device_of(model)
     keys = Roles.of(roles, names, feed, device)
     queries = None if query_roles is None else Roles.of(query_roles, query_names, feed, device)
     recorder = Recorder(model, find_sites(model, sites or pattern_sites(model)))

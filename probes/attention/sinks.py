@@ -91,7 +91,7 @@ def attention_sinks(
     To find a bias token, `exclude` the roles that a head is known to read: shares are then of the
     attention that is left. The other arguments are those of `role_attention`.
     """
-    feed = Feed.of(inputs, mask)
+    feed = Feed.beside(model, inputs, mask)
     if roles is None:
         tokens = Roles.of(None, names, feed, device_of(model))
         real = tokens.codes < len(tokens.names)
@@ -143,7 +143,7 @@ def ablate_roles(
     The attention that is left is scaled back up, as if the hidden keys' scores were minus infinity; a
     query with nothing else to attend to is left alone. `positions` are the queries to act on.
     """
-    feed = Feed.of(inputs, mask)
+    feed = Feed.beside(model, inputs, mask)
     keys = Roles.of(roles, names, feed, device_of(model), limit=256)
     if reserved := {"intact", "random"} & set(keys.names):
         raise ValueError(f"a role cannot be named {reserved.pop()!r}")

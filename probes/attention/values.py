@@ -107,7 +107,7 @@ def value_decomposition(
     `roles` and `names` are as in `role_attention`; keys with no role fall into the remainder.
     `queries` and `classes` keep some output positions and classes, which a language model needs.
     """
-    feed = Feed.of(inputs, mask)
+    feed = Feed.beside(model, inputs, mask)
     keys = Roles.of(roles, names, feed, device_of(model), limit=256)
     n_roles, parts = len(keys.names), []
     with evaluating(model):

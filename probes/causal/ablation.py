@@ -27,7 +27,7 @@ class _Replacement:
             self.constants = self._means(batch_size)
         # One cycle through a random order, so that no sequence is its own donor.
         order = torch.randperm(len(feed), generator=torch.Generator().manual_seed(seed))
-        self.donors = torch.empty_like(order).scatter_(0, order, order.roll(1))
+        self.donors = torch.empty_like(order).scatter_(0, order, order.roll(1)).to(feed.main.device)
         self.values = functools.lru_cache(maxsize=1)(self._values)
 
     def _means(self, batch_size: int | None) -> dict[str, Tensor]:
@@ -76,7 +76,7 @@ def ablate(
         heads: the heads to ablate, at a site that has them.
         metric: "accuracy", "loss", or `metric(logits, targets)` giving one number per sequence.
     """
-    feed = Feed.of(inputs, mask)
+    feed = Feed.beside(model, inputs, mask)
     with evaluating(model):
         editor = Editor(model, sites, feed)
         regions = {site: editor.region(site, positions, heads, feed) for site in editor.sites}
@@ -101,7 +101,7 @@ def ablate_heads(
 
     `sites` are by default every layer's `z`. The other arguments are those of `ablate`.
     """
-    feed = Feed.of(inputs, mask)
+    feed = Feed.beside(model, inputs, mask)
     with evaluating(model):
         editor = Editor(model, sites or [beside_pattern(name, "z") for name in pattern_sites(model)], feed)
         heads = {

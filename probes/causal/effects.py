@@ -63,11 +63,15 @@ def estimate(metric: Metric, measured: Float[Tensor, "2 batch"]) -> intervals.Es
     return (intervals.proportion if metric == "accuracy" else intervals.ratio)(totals, sizes)
 
 
-def checked_targets(targets: Tensor, feed: Feed, device: torch.device) -> Tensor:
+def checked_targets(targets: Tensor, metric: Metric, editor: Editor, feed: Feed) -> Tensor:
     targets = as_tensor(targets, "targets")
     if targets.shape[:1] != (len(feed),):
         raise ValueError(f"targets has shape {list(targets.shape)}, but there are {len(feed)} sequences")
-    return targets.to(device)
+    if not callable(metric):
+        n_classes = editor.run(feed[:1], {}).shape[-1]
+        if ((targets >= n_classes) | ((targets < 0) & (targets != IGNORE))).any():
+            raise ValueError(f"targets must be classes from 0 to {n_classes - 1}, or -100")
+    return targets.to(device_of(editor.model))
 
 
 def own_answers(editor: Editor, feed: Feed, batch_size: int | None) -> Int[Tensor, "batch ..."]:
@@ -136,7 +140,7 @@ def compare(
     """Run the intact model and each condition. A condition's several draws are averaged."""
     name = metric_name(metric)
     targets = own_answers(editor, feed, batch_size) if targets is None else targets
-    targets = checked_targets(targets, feed, device_of(editor.model))
+    targets = checked_targets(targets, metric, editor, feed)
     everything: dict[str, Sequence[Condition]] = {"intact": [lambda rows: {}], **conditions}
     scores: dict[str, list[Tensor]] = {condition: [] for condition in everything}
     answers: dict[str, list[Tensor]] = {condition: [] for condition in everything}

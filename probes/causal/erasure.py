@@ -99,7 +99,7 @@ def erase(
     The eraser is fitted on the other sequences, and acts wherever `labels` is not -100. The control,
     `effect["random"]`, takes a random subspace of the same rank to its mean. See `ablate` for the rest.
     """
-    feed = Feed.of(inputs, mask)
+    feed = Feed.beside(model, inputs, mask)
     with evaluating(model):
         editor = Editor(model, site, feed)
         site = editor.only_site()
@@ -110,7 +110,7 @@ def erase(
         if is_test.all() or not is_test.any():
             raise ValueError("held_out must leave sequences both to fit on and to score on")
         train, test = feed[~is_test], feed[is_test]
-        targets = None if targets is None else checked_targets(targets, feed, chosen.device)[is_test]
+        targets = None if targets is None else checked_targets(targets, metric, editor, feed)[is_test]
         rows, concept = _concept(labels[~is_test], chosen[~is_test])
 
         def pieces() -> Iterable[tuple[Tensor, Tensor]]:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,10 +23,12 @@ Where = int | slice | Sequence[int] | Tensor | None
 class Editor:
     """The sites of one experiment. Use it under `evaluating`."""
 
-    def __init__(self, model: nn.Module, sites: str | Iterable[str], feed: Feed) -> None:
+    def __init__(
+        self, model: nn.Module, sites: str | Iterable[str], feed: Feed, *, only_reads: bool = False
+    ) -> None:
         # A bridge has several names for one hook point.
         found = list({(id(site.module), site.suffix): site for site in find_sites(model, sites)}.values())
-        for site in found:
+        for site in [] if only_reads else found:
             refuse_unfaithful(model, site)
         self.model, self._recorder = model, Recorder(model, found)
         pilot = self._recorder(feed[:1])
@@ -54,6 +57,17 @@ class Editor:
             for name, change in changes.items():
                 stack.enter_context(self.sites[name].attached(self._adapted(name, change, feed)))
             return logits_of(call() if call else forward(self.model, feed))
+
+    def observe(self, feed: Feed) -> tuple[dict[str, Tensor], Tensor]:
+        """The activations and the logits of one whole pass."""
+        steps: dict[str, list[Tensor]] = {name: [] for name in self.sites}
+
+        def keep(name: str, activation: Tensor, _: slice) -> Tensor:
+            steps[name].append(activation.clone())
+            return activation
+
+        logits = self.run(feed, {name: partial(keep, name) for name in self.sites})
+        return {name: torch.cat(parts, 1) for name, parts in steps.items()}, logits
 
     def _adapted(self, name: str, change: Change, feed: Feed) -> Callable[[Tensor], Tensor | None]:
         calls = itertools.count()
@@ -123,8 +137,8 @@ def overwrite(region: Tensor, values: Tensor) -> Change:
     return lambda activation, at: torch.where(region[:, at], values[:, at], activation)
 
 
-def paired(base: Any, source: Any, mask: Tensor | None) -> tuple[Feed, Feed]:
-    feeds = Feed.of(base, mask), Feed.of(source, mask)
+def paired(model: nn.Module, base: Any, source: Any, mask: Tensor | None) -> tuple[Feed, Feed]:
+    feeds = Feed.beside(model, base, mask), Feed.beside(model, source, mask)
     if feeds[0].main.shape != feeds[1].main.shape:
         shapes = " and ".join(str(list(feed.main.shape)) for feed in feeds)
         raise ValueError(f"base and source must have the same shape, not {shapes}")

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
+from contextlib import closing
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -22,7 +22,6 @@ from probes.hooks.running import (
     Inputs,
     batches,
     default_batch_size,
-    device_of,
     evaluating,
     with_progress,
 )
@@ -47,7 +46,7 @@ def patch(
 
     `positions` are indices, a slice, or booleans `[batch, pos]`; all by default.
     """
-    feed, donor = paired(base, source, mask)
+    feed, donor = paired(model, base, source, mask)
     with evaluating(model):
         editor = Editor(model, sites, feed)
         regions = {site: editor.region(site, positions, heads, feed) for site in editor.sites}
@@ -147,24 +146,27 @@ def patch_sweep(
     if metric is None and targets is not None:
         raise ValueError("targets need a metric, such as 'accuracy' or 'loss'")
     name = "logit difference" if metric is None else metric_name(metric)
-    feed, donor = paired(base, source, mask)
+    feed, donor = paired(model, base, source, mask)
     with evaluating(model):
-        targets = None if targets is None else checked_targets(targets, feed, device_of(model))
         editor = Editor(model, sites, feed)
+        if targets is not None and metric is not None:
+            targets = checked_targets(targets, metric, editor, feed)
         steps, regions = _plan(editor, feed, by, positions)
         names = list(editor.sites)
         skipping = by == "position" and resuming.can_skip_positions(model, feed, names)
         parts = []
         for rows in with_progress(batches(model, feed, batch_size), "patching", True):
-            runs = [editor.run(inputs[rows], {}) for inputs in (feed, donor)]
-            ends = [_pick(x, output, inputs[rows]) for x, inputs in zip(runs, (feed, donor), strict=True)]
-            score = _scorer(metric, None if targets is None else targets[rows], *ends, feed[rows])
-            values = editor.record(donor[rows])
-            if skipping:
-                patched = _by_rewinding(editor, feed[rows], values, steps, runs[0], output, score)
+            part = feed[rows]
+            rewinder = resuming.Rewinder(model, part, names) if skipping else None
+            values, theirs = editor.observe(donor[rows])
+            ours = rewinder.logits if rewinder else editor.run(part, {})
+            ends = _pick(ours, output, part), _pick(theirs, output, donor[rows])
+            score = _scorer(metric, None if targets is None else targets[rows], *ends, part)
+            if rewinder:
+                patched = _by_rewinding(rewinder, part, values, steps, output, score)
             else:
                 own = {site: (real[rows], step) for site, (real, step) in regions.items()}
-                patched = _by_hooks(editor, feed[rows], values, own, output, score, batch_size)
+                patched = _by_hooks(editor, part, values, own, output, score, batch_size)
             parts.append((patched, *map(score, ends)))
     patched, before, after = (torch.cat(tensors, -1).cpu() for tensors in zip(*parts, strict=True))
     if patched.isnan().any():
@@ -266,28 +268,24 @@ def _by_hooks(
 
 
 def _by_rewinding(
-    editor: Editor,
+    rewinder: resuming.Rewinder,
     feed: Feed,
     values: dict[str, Tensor],
     steps: list[int],
-    logits: Tensor,
     output: int | None,
     score: Score,
 ) -> Float[Tensor, "site step batch"]:
     """In a causal model, a patch changes only the later layers at the later positions."""
-    rewinder = resuming.Rewinder(editor.model, feed, list(values))
     last_only = output in (-1, feed.length - 1)
     scores = []
-    with resuming.last_output_only(editor.model) if last_only else nullcontext():
-        for site, position in itertools.product(values, steps):
-            later = rewinder.rerun(site, position, values[site][:, position])
-            whole = (
-                later[:, -1]
-                if last_only
-                else _pick(torch.cat([logits[:, :position], later], 1), output, feed)
-            )
-            scores.append(score(whole))
-    return torch.stack(scores).view(len(values), len(steps), -1)
+    with closing(rewinder.rerun(values, steps, last_only)) as reruns:
+        for position, later in zip(steps, reruns, strict=True):
+            for site in values:
+                logits = (
+                    later[site] if last_only else torch.cat([rewinder.logits[:, :position], later[site]], 1)
+                )
+                scores.append(score(_pick(logits, -1 if last_only else output, feed)))
+    return torch.stack(scores).view(len(steps), len(values), -1).transpose(0, 1)
 
 
 def _tabulate(

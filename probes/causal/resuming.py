@@ -1,14 +1,16 @@
 """Rerun only the part of a forward pass that a patch can reach, on models that allow it."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from probes.hooks.recording import Recorder
-from probes.hooks.running import Feed, device_of
+from probes.hooks.running import Feed
 from probes.hooks.sites import find_site, find_sites
 from probes.storage.fingerprint import has_user_hooks
 
@@ -47,28 +49,55 @@ def can_skip_positions(model: Any, feed: Feed, sites: Sequence[str]) -> bool:
 
 
 class Rewinder:
-    """One causal forward pass, which can be run again from any layer and position."""
+    """One causal forward pass, which can be run again from any position with a patch at each site.
+
+    All the sites' reruns share one pass: each joins the batch when the pass reaches its layer. The model
+    must have `new_cache()`, whose result has `before(position)` and each layer's keys and values in `layers`.
+    """
 
     def __init__(self, model: Any, feed: Feed, sites: Sequence[str]) -> None:
         self.model, self.past = model, model.new_cache()
+        self.layers = {
+            site: layer_fed_by(site) or 0 for site in sorted(sites, key=lambda s: layer_fed_by(s) or 0)
+        }
         self.streams: dict[str, Tensor] = {}
         with ExitStack() as stack:
-            for name in sites:
-                stack.enter_context(find_site(model, name).attached(self._keeper(name)))
-            model(feed.main.to(device_of(model)), past=self.past)
+            for site in sites:
+                stack.enter_context(find_site(model, site).attached(partial(self.streams.setdefault, site)))
+            self.logits: Tensor = model(feed.main, past=self.past)
+        for layer, cached in self.past.layers.items():
+            copies = sum(start <= layer for start in self.layers.values())
+            self.past.layers[layer] = tuple(x.repeat(copies, 1, 1, 1) for x in cached)
 
-    def _keeper(self, name: str) -> Any:
-        return lambda stream: self.streams.setdefault(name, stream)
+    def rerun(
+        self, values: Mapping[str, Tensor], positions: Sequence[int], last_only: bool
+    ) -> Generator[dict[str, Tensor], None, None]:
+        """For each position, patched at each site with its `values`: the logits from that position on."""
+        start = min(self.layers.values())
+        joining: dict[int, list[Tensor]] = {}
 
-    def rerun(self, site: str, position: int, value: Tensor) -> Tensor:
-        """The logits from `position` on, with the stream at that one position replaced by `value`."""
-        stream = self.streams[site][:, position:].clone()
-        stream[:, 0] = value
-        return self.model(stream, start_at_layer=layer_fed_by(site), past=self.past.before(position))
+        def join(layer: int, stream: Tensor) -> Tensor:
+            return torch.cat([stream, *(x[:, -stream.shape[1] :] for x in joining[layer])])
+
+        with ExitStack() as stack:
+            if last_only:
+                stack.enter_context(_last_output_only(self.model))
+            for layer in set(self.layers.values()) - {start}:
+                site = find_site(self.model, f"blocks.{layer - 1}.hook_resid_post")
+                stack.enter_context(site.attached(partial(join, layer)))
+            for position in positions:
+                joining.clear()
+                for name, layer in self.layers.items():
+                    parts = [values[name][:, position, None], self.streams[name][:, position + 1 :]]
+                    joining.setdefault(layer, []).append(torch.cat(parts, 1))
+                stream, past = torch.cat(joining[start]), self.past.before(position)
+                with torch.inference_mode():
+                    logits = self.model(stream, start_at_layer=start, past=past)
+                yield dict(zip(self.layers, logits.chunk(len(self.layers)), strict=True))
 
 
 @contextmanager
-def last_output_only(model: Any) -> Iterator[None]:
+def _last_output_only(model: Any) -> Iterator[None]:
     """Make the last block ask its one last query, and carry only that position on to the logits."""
     last = f"blocks.{model.cfg.n_layers - 1}."
     with ExitStack() as stack:

@@ -70,7 +70,7 @@ def swap_subspace(
     on `source`. If the subspace carries the variable, `effect["edited"]` is high, while `effect["random"]`,
     the mean over `n_controls` random subspaces of the same rank, stays near `effect["intact"]`.
     """
-    feed, donor = paired(base, source, mask)
+    feed, donor = paired(model, base, source, mask)
     with evaluating(model):
         editor = Editor(model, site, feed)
         site = editor.only_site()
@@ -116,7 +116,7 @@ def steer(
     The control adds the same shifts after a random rotation, so it has their rank and, token by token,
     their size. `targets` are the answers expected after the edit; by default, the intact model's.
     """
-    feed = Feed.of(inputs, mask)
+    feed = Feed.beside(model, inputs, mask)
     with evaluating(model):
         editor = Editor(model, site, feed)
         site = editor.only_site()

@@ -44,6 +44,11 @@ class Feed:
                 raise ValueError(f"the mask has shape {list(mask.shape)}, not {list(main.shape[:2])}")
         return cls(main, mask, keywords)
 
+    @classmethod
+    def beside(cls, model: nn.Module, inputs: Any, mask: Any = None) -> "Feed":
+        """The inputs on the model's device, so that no batch waits for a copy."""
+        return cls.of(inputs, mask).to(device_of(model))
+
     def __len__(self) -> int:
         return len(self.main)
 
@@ -57,11 +62,15 @@ class Feed:
         return Feed(self.main[rows], None if self.mask is None else self.mask[rows], keywords)
 
     def to(self, device: torch.device) -> "Feed":
-        def move(tensor: Tensor) -> Tensor:
-            return tensor.to(device, non_blocking=device.type == "cuda")
+        keywords = {name: moved(value, device) for name, value in self.keywords.items()}
+        return Feed(
+            moved(self.main, device), None if self.mask is None else moved(self.mask, device), keywords
+        )
 
-        keywords = {name: move(value) for name, value in self.keywords.items()}
-        return Feed(move(self.main), None if self.mask is None else move(self.mask), keywords)
+
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy to a device; to a CUDA device, without waiting for the work queued there."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def as_tensor(value: Any, what: str) -> Tensor:
@@ -74,6 +83,8 @@ def as_tensor(value: Any, what: str) -> Tensor:
 
 
 def device_of(model: nn.Module) -> torch.device:
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
     first = next(itertools.chain(model.parameters(), model.buffers()), None)
     return torch.device("cpu") if first is None else first.device
 

@@ -171,31 +171,38 @@ def never_fired(name: str) -> ValueError:
     return ValueError(f"site {name!r} never fired: the model's forward pass does not reach it")
 
 
-def is_bridge(model: nn.Module) -> bool:
+def fires_too_late(model: Any, name: str) -> bool:
+    """Whether a bridge calls this hook only after the attention that it wraps has finished."""
+    path, _, leaf = name.rpartition(".")
+    if leaf not in ("hook_attn_scores", "hook_pattern") or not _is_bridge(model):
+        return False
+    attention = model.get_submodule(path)
+    takes_pattern = leaf == "hook_pattern" and getattr(
+        attention.original_component, "accepts_pattern_fn", False
+    )
+    return type(attention).__name__ == "AttentionBridge" and not takes_pattern
+
+
+def _is_bridge(model: nn.Module) -> bool:
     return any(kind.__name__ == "TransformerBridge" for kind in type(model).__mro__)
 
 
 def refuse_unfaithful(model: nn.Module, site: Site) -> None:
     """Refuse a site where an edit would not do what the site's name promises."""
-    instead = None
-    if is_bridge(model):
-        for name, point in model.hook_dict.items():  # type: ignore[union-attr, operator]
-            if point is not site.module:
-                continue
-            if name.endswith("hook_resid_mid"):
-                reason = "on a TransformerBridge it reaches the MLP but not the skip connection"
-                instead = name.replace("hook_resid_mid", "hook_attn_out")
-            elif name.endswith("hook_attn_scores") and is_native_bridge(model):
-                reason = "a native TransformerBridge drops it"
-                instead = name.replace("hook_attn_scores", "hook_pattern")
+    path, name = site.name.rpartition(".")[0], site.name
+    if name.endswith("hook_resid_mid") and _is_bridge(model):
+        reason = "on a TransformerBridge it reaches the MLP but not the skip connection"
+        instead = f"{path}.hook_attn_out"
+    elif fires_too_late(model, name):
+        reason, instead = (
+            "this TransformerBridge drops it",
+            path + (":pattern" if "pattern" in name else ":scores"),
+        )
     elif site.is_attention and site.suffix == "[1]":
-        reason, instead = "the pattern is returned after it has been used", site.name[:-3] + ":pattern"
-    if instead:
-        raise ValueError(f"an edit to {site.name!r} is unfaithful: {reason}; edit {instead!r} instead")
-
-
-def is_native_bridge(model: Any) -> bool:
-    return is_bridge(model) and type(model.original_model).__module__.startswith("transformer_lens.")
+        reason, instead = "the pattern is returned after it has been used", f"{name[:-3]}:pattern"
+    else:
+        return
+    raise ValueError(f"an edit to {name!r} is unfaithful: {reason}; edit {instead!r} instead")
 
 
 @contextmanager

@@ -13,7 +13,9 @@ from probes.hooks.running import as_tensor
 from probes.storage.mapped import release
 
 IGNORE = -100
-_LABEL_PIECE = 2**20
+LABEL_PIECE = 2**20
+MAX_CLASSES = 2**16
+_PIECE_ELEMENTS = {"cpu": 2**19}
 
 
 def as_activations(activations: Any, name: str) -> Float[Tensor, "sequence pos ..."]:
@@ -58,8 +60,8 @@ def held_out_sequences(n_sequences: int, held_out: float | Tensor, seed: int) ->
 def row_numbers(chosen: Bool[Tensor, "sequence pos"]) -> Int[Tensor, " row"]:
     """The flat indices of the true entries, in half the memory of `nonzero` where they fit."""
     kind = torch.int32 if chosen.numel() < 2**31 else torch.int64
-    pieces = enumerate(chosen.flatten().split(_LABEL_PIECE))
-    return torch.cat([(piece.nonzero()[:, 0] + number * _LABEL_PIECE).to(kind) for number, piece in pieces])
+    pieces = enumerate(chosen.flatten().split(LABEL_PIECE))
+    return torch.cat([(piece.nonzero()[:, 0] + number * LABEL_PIECE).to(kind) for number, piece in pieces])
 
 
 def read_rows(
@@ -67,7 +69,7 @@ def read_rows(
 ) -> Iterator[tuple[slice, Float[Tensor, "piece features"]]]:
     """Copy out the rows in pieces, in at least single precision, each with its place among the rows."""
     length, width = activations.shape[1], activations[0, 0].numel()
-    elements = 2**19 if activations.device.type == "cpu" else 2**25
+    elements = _PIECE_ELEMENTS.get(activations.device.type, 2**25)
     step = max(1024, elements // max(width, n_outputs))
     flat = activations.view(-1, width) if activations.is_contiguous() else None
     for start in range(0, len(rows), step):
@@ -83,7 +85,7 @@ def read_rows(
 def distinct(values: Int[Tensor, " row"]) -> Int[Tensor, " value"]:
     """The sorted values that occur."""
     low, high = int(values.min()), int(values.max())
-    pieces = values.split(_LABEL_PIECE)
+    pieces = values.split(LABEL_PIECE)
     if high - low < 2**16:
         counts = [(piece.long() - low).bincount(minlength=high - low + 1) for piece in pieces]
         return torch.stack(counts).sum(0).nonzero()[:, 0] + low
@@ -93,7 +95,7 @@ def distinct(values: Int[Tensor, " row"]) -> Int[Tensor, " value"]:
 def encode(values: Tensor, rows: Int[Tensor, " row"], classes: Int[Tensor, " value"]) -> Int[Tensor, " row"]:
     """The index in `classes` of each row's value, or `len(classes)` for a value that is not there."""
     codes = []
-    for index in rows.split(_LABEL_PIECE):
+    for index in rows.split(LABEL_PIECE):
         piece = values.index_select(0, index).long()
         code = torch.bucketize(piece, classes, out_int32=True).clamp_(max=len(classes) - 1)
         codes.append(code.masked_fill_(classes.index_select(0, code) != piece, len(classes)))
@@ -113,6 +115,8 @@ class Target:
         values = labels.flatten(0, 1)
         if not regression:
             classes = distinct(values.index_select(0, train))
+            if len(classes) > MAX_CLASSES:
+                raise ValueError(f"{name} have {len(classes):,} classes, and the limit is {MAX_CLASSES:,}")
             return cls(encode(values, train, classes), encode(values, test, classes), classes)
         values = values.reshape(len(values), -1).to(torch.promote_types(values.dtype, torch.float32))
         target = cls(values.index_select(0, train), values.index_select(0, test), None)

@@ -9,10 +9,9 @@ from torch import Tensor
 
 from probes import intervals
 from probes.intervals import Estimate
+from probes.linear import data
 from probes.linear.data import Target, read_rows
 from probes.linear.fits import Fit, precise
-
-_PIECE = 2**20
 
 
 class _Tally:
@@ -82,7 +81,7 @@ def score_lookup(
     """
     table = torch.zeros(n_keys, target.width, device=train.device)
     counts = table.new_zeros(n_keys)
-    for rows, values in zip(train.split(_PIECE), target.train.split(_PIECE), strict=True):
+    for rows, values in zip(train.split(data.LABEL_PIECE), target.train.split(data.LABEL_PIECE), strict=True):
         keys, ones = key_of(rows).long(), table.new_ones(len(rows))
         counts += torch.zeros_like(counts).scatter_add_(0, keys, ones)
         piece = torch.zeros_like(table)
@@ -94,7 +93,7 @@ def score_lookup(
     means = torch.where(counts[:, None] > 0, table / counts[:, None], table.sum(0) / len(train))
     guesses = means + target.train[0] if target.classes is None else means.argmax(1)
     tally = _Tally(target, grid[0])
-    for start in range(0, len(test), _PIECE):
-        place = slice(start, start + _PIECE)
+    for start in range(0, len(test), data.LABEL_PIECE):
+        place = slice(start, start + data.LABEL_PIECE)
         tally.add(place, (test[place] // grid[1]).long(), guesses.index_select(0, key_of(test[place])))
     return tally.estimate()

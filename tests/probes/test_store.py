@@ -1,0 +1,235 @@
+import errno
+import json
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+import probes
+from probes.storage import fingerprint
+from probes.storage import store as store_module
+from probes.storage.mapped import is_mapped
+
+SITE = "blocks.1.hook_resid_post"
+CPU, DIGEST, VALUES = torch.device("cpu"), "a" * 40, torch.arange(24.0).view(6, 4)
+
+
+@pytest.fixture
+def store(tmp_path):
+    return probes.Store(tmp_path / "store")
+
+
+def test_a_repeated_capture_does_not_run_the_model(subject, tokens, store, monkeypatch):
+    site = subject.stream.format(1)
+    first = probes.capture(subject.model, tokens, site, store=store)
+    subject.logits(tokens[:2, :3])
+    monkeypatch.setattr("probes.hooks.recording.forward", lambda *_: pytest.fail("the model ran"))
+    second = probes.capture(subject.model, tokens.clone(), site, store=store, batch_size=3)
+    assert (first.from_store, second.from_store) == (False, True)
+    assert_close(second[site], first[site], atol=0, rtol=0)
+
+
+def test_nothing_stale_is_served(transformer, tokens, store, monkeypatch):
+    def edited(change):
+        model = transformer(positions="none").requires_grad_(False)
+        change(model)
+        return {"model": model}
+
+    usual = {"model": transformer(positions="none"), "inputs": tokens, "sites": SITE}
+    changes = [
+        {},
+        {"model": transformer(positions="rotary")},
+        {"model": transformer(positions="none", window=2)},
+        {"model": transformer(positions="none").double()},
+        edited(lambda model: model.W_E.data[0, 0].add_(1)),
+        edited(lambda model: model.register_buffer("extra", torch.ones(1))),
+        edited(lambda model: setattr(model.blocks[0], "ln1", nn.Identity())),
+        edited(lambda model: setattr(model.blocks[0].mlp, "act_fn", torch.tanh)),
+        edited(lambda model: setattr(model.blocks[0].mlp, "act_fn", lambda x: x * 2)),
+        edited(lambda model: setattr(model.blocks[0].mlp, "act_fn", lambda x: x * 3)),
+        {"inputs": tokens.flip(0)},
+        {"inputs": tokens.view(12, 5)},
+        {"mask": tokens > 0},
+        {"sites": "blocks.0.hook_resid_post"},
+        {"positions": 1},
+        {"positions": [1]},
+        {"dtype": torch.bfloat16},
+    ]
+    for change in changes:
+        first, second = (probes.capture(**usual | change, store=store) for _ in range(2))
+        assert (first.from_store, second.from_store) == (False, True), change
+        assert_close(dict(second), dict(probes.capture(**usual | change, store=False)))
+    monkeypatch.setattr(fingerprint, "_versions", lambda: ["next"])
+    assert not probes.capture(**usual, store=store).from_store
+
+
+def test_an_unknown_model_is_cached_only_under_a_key(tokens, store):
+    model = nn.Sequential(nn.Embedding(7, 3))
+    hits = [
+        probes.capture(model, tokens, "0", store=store, key=key).from_store for key in (None, None, *"aab")
+    ]
+    assert hits == [False, False, False, True, False]
+    nn.init.ones_(model[0].weight)
+    assert probes.capture(model, tokens, "0", store=store, key="a")["0"].eq(1).all()
+
+
+def test_a_model_with_the_users_hooks_is_not_cached(subject, tokens, store):
+    site = subject.stream.format(1)
+    plain = probes.capture(subject.model, tokens, site, store=store, key="given")[site]
+    with probes.edit(subject.model, subject.z.format(0), torch.zeros_like):
+        hooked = probes.capture(subject.model, tokens, site, store=store, key="given")[site]
+    assert not torch.allclose(hooked, plain)
+    assert len(store.entries()) == 1
+
+
+@pytest.mark.parametrize("budget", [0, 1e9])
+def test_changing_a_result_does_not_change_the_store(transformer, tokens, tmp_path, budget):
+    model, store = transformer(), probes.Store(tmp_path, budget=budget)
+    for _ in range(3):
+        found = probes.capture(model, tokens, SITE, store=store, batch_size=3)[SITE]
+        assert is_mapped(found) == (budget == 0)
+        assert_close(found, model(tokens, stop_at_layer=2))
+        found.zero_()
+
+
+@pytest.mark.parametrize("method", ["ridge", "logistic"])
+def test_a_probe_streamed_from_disk_equals_one_in_memory(transformer, tmp_path, method, monkeypatch):
+    monkeypatch.setattr("probes.linear.fits._RESIDENT_BYTES", 0)
+    model, tokens = transformer(), torch.randint(7, (200, 12), generator=torch.Generator().manual_seed(0))
+    mapped, held = (
+        probes.capture(model, tokens, SITE, store=s)[SITE] for s in (probes.Store(tmp_path, budget=0), False)
+    )
+    for _ in range(2):
+        assert_close(
+            *(probes.linear_probe(x, tokens, method=method, shuffled=False).weight for x in (mapped, held))
+        )
+        # Reading hands pages back, which must not undo a change.
+        mapped.mul_(2), held.mul_(2)
+
+
+def test_what_cannot_be_cached_spills_to_a_file_that_vanishes(tokens, tmp_path):
+    model, store = nn.Sequential(nn.Embedding(7, 3)), probes.Store(tmp_path, budget=0)
+    found = probes.capture(model, tokens, "0", store=store)["0"]
+    assert is_mapped(found)
+    assert_close(found, model(tokens))
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_cap_drops_what_was_used_longest_ago(transformer, tokens, tmp_path):
+    model, store = transformer(), probes.Store(tmp_path, cap=2.5 * 10 * 16 * 4)
+    hits = [
+        probes.capture(model, tokens, SITE, positions=p, store=store).from_store for p in (0, 1, 0, 2, 0, 1)
+    ]
+    assert hits == [False, False, True, False, True, False]
+    probes.capture(model, tokens, SITE, store=store)
+    assert (
+        store.entries()[["model", "sites", "bytes"]].to_numpy().tolist()
+        == [["HookedTransformer", [SITE], 640]] * 2
+    )
+
+
+def test_clear_deletes_only_the_stores_own_files(transformer, tokens, tmp_path):
+    (tmp_path / ("b" * 40)).mkdir()
+    keep = [tmp_path / "notes.txt", tmp_path / ("b" * 40) / "thesis.tex"]
+    for path in keep:
+        path.write_text("mine")
+    model, store = transformer(), probes.Store(tmp_path, budget=0)
+    found = probes.capture(model, tokens, SITE, store=store)[SITE]
+    store.clear()
+    assert store.entries().empty
+    assert sorted(path for path in tmp_path.rglob("*") if path.is_file()) == sorted(keep)
+    assert_close(found, model(tokens, stop_at_layer=2))
+
+
+def test_the_default_folder_follows_the_variable(tmp_path, monkeypatch):
+    monkeypatch.setenv("PROBES_CACHE", str(tmp_path))
+    assert probes.Store().folder == tmp_path
+
+
+@pytest.mark.parametrize(
+    ("file", "damage"),
+    [
+        ("0.bin", lambda content: content[:-4]),
+        ("0.bin", lambda content: b""),
+        ("manifest.json", lambda content: content[:20]),
+        ("manifest.json", lambda content: b"[]"),
+        ("manifest.json", lambda content: json.dumps(json.loads(content) | {"format_version": 99}).encode()),
+    ],
+)
+def test_a_damaged_or_newer_entry_is_computed_again(transformer, tokens, store, file, damage):
+    model = transformer()
+    probes.capture(model, tokens, SITE, store=store)
+    (path,) = store.folder.glob(f"*/{file}")
+    path.write_bytes(damage(path.read_bytes()))
+    for expected in (False, True):
+        found = probes.capture(model, tokens, SITE, store=store)
+        assert found.from_store == expected
+        assert_close(found[SITE], model(tokens, stop_at_layer=2))
+
+
+def write(store, midway=lambda: None):
+    def parts():
+        yield {"x": VALUES[:3]}
+        midway()
+        yield {"x": VALUES[3:]}
+
+    return store.collect(parts(), 6, CPU, DIGEST, "model")["x"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_killed_writer_leaves_nothing_that_reads(tmp_path):
+    store = probes.Store(tmp_path, budget=0)
+    fork = multiprocessing.get_context("fork")
+    writer = fork.Process(target=write, args=(store, lambda: os.kill(os.getpid(), signal.SIGKILL)))
+    writer.start()
+    writer.join(60)
+    assert writer.exitcode == -signal.SIGKILL
+    assert list(tmp_path.glob("partial-*/0.bin"))
+    assert store.read(DIGEST, CPU) is None
+    write(store)
+    assert [path.name for path in tmp_path.iterdir()] == [DIGEST]
+    assert store.read(DIGEST, CPU)["x"].equal(VALUES)
+
+
+def test_two_writers_at_once_both_succeed_even_through_a_clear(tmp_path):
+    store = probes.Store(tmp_path, budget=0)
+    both_midway = threading.Barrier(2, action=store.clear, timeout=60)
+    with ThreadPoolExecutor(2) as pool:
+        results = list(pool.map(lambda _: write(store, both_midway.wait), range(2)))
+    assert all(found.equal(VALUES) for found in (*results, store.read(DIGEST, CPU)["x"]))
+    assert [path.name for path in tmp_path.iterdir()] == [DIGEST]
+
+
+def test_a_full_disk_costs_the_caching_or_gives_an_error_and_leaves_nothing(tmp_path, monkeypatch):
+    def write_half(parts, files):
+        files["x"].write(bytes(48))
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(store_module, "_write", write_half)
+    assert write(probes.Store(tmp_path)).equal(VALUES)
+    with pytest.raises(OSError, match="No space left on device; capture fewer"):
+        write(probes.Store(tmp_path, budget=0))
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="pages are handed back with madvise")
+def test_capturing_and_probing_far_beyond_the_budget_adds_little_memory(tmp_path):
+    command = [sys.executable, "-m", "benchmarks.store", "--gigabytes", "1.5", "--budget", "1e8", "--json"]
+    root = Path(__file__).parents[2]
+    output = subprocess.run(
+        [*command, "--folder", tmp_path], cwd=root, check=True, capture_output=True
+    ).stdout
+    (measured,) = json.loads(output)
+    assert measured["accuracy"] == 1
+    assert measured["added_gigabytes"] < 0.5
