@@ -15,7 +15,7 @@ def main(arguments: list[str]) -> None:
         "source",
         nargs="?",
         metavar="NAME|FILE",
-        help="a JFLAP, DOT or CSV file, or a name: parity, C5, C2^3, grid9, flipflop, D8, Q8, S5, A5, dyck...",
+        help="a JFLAP, DOT or CSV file, or a name such as parity, C5, C2^3, grid9, flipflop, D8, S5 or dyck",
     )
     parser.add_argument("--regex", metavar="PATTERN", help="a regular expression, in place of NAME|FILE")
     parser.add_argument("--symbols", default="", help="characters to add to the pattern's alphabet")

@@ -70,7 +70,7 @@ class Algebra:
         """Row, then column. An element is named by a word that performs it."""
         if (size := len(self.semigroup)) > MAX_NAMED_ELEMENTS:
             raise InputError(
-                f"the semigroup has {size:,} elements; a Cayley table with names has at most {MAX_NAMED_ELEMENTS}"
+                f"the semigroup has {size:,} elements; a named Cayley table's limit is {MAX_NAMED_ELEMENTS}"
             )
         symbols = self.automaton.symbols
         gap = "" if all(len(symbol) == 1 for symbol in symbols) else " "

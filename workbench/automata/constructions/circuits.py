@@ -15,7 +15,7 @@ from workbench.errors import InputError
 from workbench.models.affine import Affine, concat
 from workbench.models.builder import Builder
 
-MAX_BYTES = 2**30
+MAX_BYTES = 800_000_000
 SHARPNESS = 20.0
 """The least lead of a head's chosen key over any other, and of the right class's logit."""
 _BASE = 16
@@ -26,7 +26,9 @@ def require_room(what: str, layers: int, d_model: int, d_attention: int, d_mlp: 
     """Refuse a model past the limit, before any of it is made. `d_model` leaves out the position codes."""
     size = layers * (d_model + _POSITION_WIDTH) * (4 * d_attention + 2 * d_mlp) * np.dtype(dtype).itemsize
     if size > MAX_BYTES:
-        raise InputError(f"{what} would have {size / 2**30:,.1f} GiB of weights; the limit is 1 GiB")
+        raise InputError(
+            f"{what} would have {size / 1e6:,.0f} MB of weights; the limit is {MAX_BYTES / 1e6:.0f} MB"
+        )
 
 
 def n_bits(n_values: int) -> int:

@@ -47,7 +47,8 @@ class Scene:
             parts.append(f'<text {place} fill="{colour}">{_escaped(text)}</text>')
         box = f'viewBox="{left:.0f} {top - 28:.0f} {width:.0f} {height:.0f}" width="{width:.0f}"'
         style = f'font-family="Helvetica, Arial, sans-serif" font-size="{FONT_SIZE}" stroke-width="1.3"'
-        return f'<svg xmlns="http://www.w3.org/2000/svg" {box} height="{height:.0f}" {style}>{"".join(parts)}</svg>'
+        opening = f'<svg xmlns="http://www.w3.org/2000/svg" {box} height="{height:.0f}" {style}>'
+        return opening + "".join(parts) + "</svg>"
 
     def figure(self) -> go.Figure:
         figure = go.Figure()

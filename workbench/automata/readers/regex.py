@@ -3,16 +3,16 @@
 import re
 import string
 import warnings
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 
-from automata.base.exceptions import AutomatonException, RegexException
 from automata.fa.dfa import DFA
-from automata.fa.nfa import NFA
 
 from workbench.automata.automaton import MAX_SYMBOLS, Automaton, from_table
 from workbench.automata.readers.sketch import Sketch, natural_order
 from workbench.errors import InputError
 
-MAX_PATTERN, MAX_EXPANDED = 1_000, 5_000
+MAX_PATTERN, MAX_NESTING, MAX_MOVES = 1_000, 50, 50_000
 _REPEAT = r"[*+?]|\{(?:\d+|\d*,\d*)\}"
 _CODE = r"\\(?:x\w\w|u\w{4}|U\w{8}|N\{.*?\}|.)"
 _TOKEN = re.compile(
@@ -20,8 +20,9 @@ _TOKEN = re.compile(
 )
 _SYNTAX = re.compile(rf"(?:{_REPEAT})[?+]?|[()|]|\(\?.*")
 _OPEN_ENDED = re.compile(r"\.|\[\^.*|\\[DSW]|\[.*\\[DSW].*", re.DOTALL)
-# Each symbol reaches the library as a private character, so that it cannot be taken for an operator.
-_PRIVATE = 0xE000
+
+Piece = Callable[[int], int]
+"""Adds moves that leave a state and never come back to it, and returns the state in which they end."""
 
 
 def from_regex(pattern: str, symbols: str = "") -> Automaton:
@@ -37,16 +38,10 @@ def from_regex(pattern: str, symbols: str = "") -> Automaton:
     alphabet = natural_order(set(symbols).union(*map(_letters, atoms)))
     if not 0 < len(alphabet) <= MAX_SYMBOLS:
         raise InputError(f"a pattern must name 1 to {MAX_SYMBOLS:,} symbols; --symbols adds some")
-    private = {letter: chr(_PRIVATE + number) for number, letter in enumerate(alphabet)}
-    classes = {atom: "".join(private[x] for x in alphabet if _compile(atom).fullmatch(x)) for atom in atoms}
-    try:
-        nfa = NFA.from_regex(_for_the_library(tokens, classes), input_symbols=set(private.values()))
-    except (AutomatonException, RegexException) as error:
-        raise InputError(f"the pattern is not supported: {error}") from None
-    moves = [(str(q), s or None, str(to)) for q, row in nfa.transitions.items() for s in row for to in row[s]]
-    subsets, table = Sketch(moves=moves).determinised([str(nfa.initial_state)], list(private.values()))
-    final = set(map(str, nfa.final_states))
-    return _minimal(table, {q for q, subset in enumerate(subsets) if subset & final}, alphabet, pattern)
+    thompson = _Thompson({atom: [x for x in alphabet if _compile(atom).fullmatch(x)] for atom in atoms})
+    final = str(thompson.parse(tokens)(0))
+    subsets, table = Sketch(moves=thompson.moves).determinised(["0"], alphabet)
+    return _minimal(table, {q for q, subset in enumerate(subsets) if final in subset}, alphabet, pattern)
 
 
 def _compile(pattern: str) -> re.Pattern[str]:
@@ -82,47 +77,61 @@ def _letters(atom: str) -> set[str]:
     return set(_compile(named).findall(string.printable if narrow else "".join(map(chr, range(0x20000)))))
 
 
-def _for_the_library(tokens: list[str], classes: dict[str, str]) -> str:
-    """The pattern in automata-lib's syntax, with repeats written out and empty branches as `()`."""
-    groups: list[list[str]] = [[]]
-    for token in tokens:
-        if token in classes:
-            # A character past the alphabet is never read, and so matches nothing.
-            groups[-1].append(f"[{classes[token] or chr(_PRIVATE + MAX_SYMBOLS)}]")
-        elif token.startswith("("):
-            groups.append([])
-        elif token == ")":
-            inner = groups.pop()
-            groups[-1].append(_group(inner))
-        elif token == "|":
-            groups[-1].append(token)
-        else:
-            groups[-1][-1] = _repeated(groups[-1][-1], token)
-        if sum(len(part) for group in groups for part in group) > 10 * MAX_EXPANDED:
-            raise _too_long()
-    return _group(groups[0])
+class _Thompson:
+    """Thompson's construction. automata-lib's has another syntax, and copies the automaton at each repeat."""
 
+    def __init__(self, letters: dict[str, list[str]]) -> None:
+        self.letters, self.n_states = letters, 1
+        self.moves: list[tuple[str, str | None, str]] = []
 
-def _group(parts: list[str]) -> str:
-    branches = "".join("\n" if part == "|" else part for part in parts).split("\n")
-    return "(" + "|".join(branch or "()" for branch in branches) + ")"
+    def parse(self, tokens: list[str]) -> Piece:
+        groups: list[list[list[Piece]]] = [[[]]]
+        for token in tokens:
+            if token in self.letters:
+                groups[-1][-1].append(partial(self._read, self.letters[token]))
+            elif token.startswith("("):
+                groups.append([[]])
+            elif token == ")":
+                branches = groups.pop()
+                groups[-1][-1].append(partial(self._either, branches))
+            elif token == "|":
+                groups[-1].append([])
+            else:
+                groups[-1][-1].append(partial(self._repeat, groups[-1][-1].pop(), token))
+            if len(groups) > MAX_NESTING + 1:
+                raise InputError(f"the pattern's groups nest more than {MAX_NESTING} deep, the limit")
+        return partial(self._either, groups[0])
 
+    def _join(self, sources: list[int], symbols: Sequence[str | None] = (None,)) -> int:
+        """A new state that each source reaches on each symbol."""
+        self.moves += [(str(q), symbol, str(self.n_states)) for q in sources for symbol in symbols]
+        self.n_states += 1
+        if len(self.moves) + self.n_states > MAX_MOVES:
+            raise InputError(
+                f"with its repeats written out, the pattern passes the limit of {MAX_MOVES:,} parts"
+            )
+        return self.n_states - 1
 
-def _repeated(atom: str, repeat: str) -> str:
-    if repeat[0] != "{":
-        return f"({atom}{repeat[0]})"
-    low, comma, high = repeat.strip("{}?").partition(",")
-    needed, optional = int(low or 0), int(high) - int(low or 0) if high else 0
-    if (needed + optional) * max(1, atom.count("[")) > MAX_EXPANDED:
-        raise _too_long()
-    tail = f"{atom}*" if comma and not high else f"({atom}" * optional + ")?" * optional
-    return f"({atom * needed}{tail})"
+    def _read(self, letters: list[str], state: int) -> int:
+        return self._join([state], letters)
 
+    def _either(self, branches: list[list[Piece]], state: int) -> int:
+        return self._join([reduce(lambda q, piece: piece(q), branch, state) for branch in branches])
 
-def _too_long() -> InputError:
-    return InputError(
-        f"with its repeats written out, the pattern is past the limit of {MAX_EXPANDED:,} symbols"
-    )
+    def _repeat(self, piece: Piece, count: str, state: int) -> int:
+        # A lazy repeat matches the same strings as a greedy one.
+        low, comma, high = {"*": ",", "+": "1,", "?": ",1"}.get(count[0], count.strip("{}?")).partition(",")
+        for _ in range(int(low or 0)):
+            state = piece(state)
+        if comma and not high:
+            loop = self._join([state])
+            end = piece(loop)
+            self.moves.append((str(end), None, str(loop)))
+            return self._join([loop])
+        ends = [state]
+        for _ in range(int(low or 0), int(high or 0)):
+            ends.append(piece(ends[-1]))
+        return self._join(ends)
 
 
 def _minimal(table: list[list[int | None]], final: set[int], alphabet: list[str], pattern: str) -> Automaton:
