@@ -141,7 +141,7 @@ class _Data:
     def _random_split(
         self, share: float, given: list[Numbered], assigned: list[Numbered], seed: int
     ) -> Bool[Tensor, " batch"]:
-        """Copies of a sequence stay together, and one with a filler or role that the fit would lack joins it."""
+        """Copies of a sequence stay together. One with a filler or role that the fit lacks is fitted."""
         if not 0 < share < 1:
             raise ValueError(f"held_out must lie between 0 and 1, not {share}")
         identity = torch.cat([symbols.ids for symbols in (self.sequences, *given)], 1).numpy()

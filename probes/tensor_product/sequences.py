@@ -87,6 +87,8 @@ def _from_lists(sequences: Any, what: str) -> Numbered:
         names = list(dict.fromkeys(name for row in rows for name in row))
     except TypeError as error:
         raise ValueError(f"a {what} must be hashable, such as a number, string or tuple: {error}") from None
+    if not names:
+        raise ValueError(f"the sequences of {what}s are all empty")
     if {type(name) for name in names} in ({int}, {str}):
         names.sort()
     numbers = {name: number for number, name in enumerate(names)}

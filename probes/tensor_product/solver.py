@@ -12,15 +12,17 @@ from jaxtyping import Float
 from scipy.sparse import csr_matrix
 from torch import Tensor
 
-from probes.tensor_product.role_vectors import Parameters, RoleVectors
+from probes.tensor_product.role_vectors import Parameters, RoleVectors, Sketch
 from probes.tensor_product.sequences import Numbered
 
 MAX_PRODUCT_WIDTH = 4096
 MAX_TABLE = 2**27
 _MAX_GRAM_PAIRS = 2048
-_ITERATIONS = 80
+_ITERATIONS = 100
 # In units of one observation. It settles what the data leave open, such as roles that always occur together.
 _RIDGE = 1e-3
+_SHRINKAGE = 5
+_EXACT = 1e-6
 
 
 def pair_counts(fillers: Numbered, roles: Numbered) -> csr_matrix:
@@ -71,39 +73,44 @@ class Problem:
                 f"fillers of {d_filler} and roles of {d_role} dimensions make products wider than the "
                 f"limit of {MAX_PRODUCT_WIDTH}: lower d_filler or d_role"
             )
-        first = torch.eye(d_filler, dtype=torch.float64) if fillers_fixed else self._leading(0, d_filler)
+        first = (
+            torch.eye(d_filler, dtype=torch.float64) if fillers_fixed else self._sketch(0).leading(d_filler)
+        )
         starts = [role_vectors.unconstrained()]
         if not roles_fixed:
-            guess = self._leading(1, role_vectors.width)
-            starts = list(role_vectors.starts(guess, torch.Generator().manual_seed(seed)))
+            starts = list(role_vectors.starts(self._sketch(1), torch.Generator().manual_seed(seed)))
         found = []
         for start in starts:
-            fillers, parameters = first.clone(), {name: x.contiguous().clone() for name, x in start.items()}
+            fillers, parameters = (
+                first.contiguous().clone(),
+                {name: x.contiguous().clone() for name, x in start.items()},
+            )
             free = [] if fillers_fixed else [fillers]
             free += [] if roles_fixed else parameters.values()
             error = self._search(fillers, parameters, role_vectors, free) if free else 0.0
             found.append((error, fillers, parameters))
+            if error < 100 * _EXACT:
+                break
         _, fillers, parameters = min(found, key=lambda attempt: attempt[0])
         return self._solution(fillers, parameters, role_vectors(parameters))
 
-    def _leading(self, axis: int, width: int) -> Float[Tensor, "symbol width"]:
-        """The directions among fillers (axis 0) or roles (axis 1) in which the mean vector varies most."""
-        means = (self.cross / self.totals.clamp(min=1).sqrt()[..., None]).movedim(axis, 0).flatten(1)
-        means = torch.nn.functional.pad(means, (0, max(0, width - means.shape[1])))
-        directions = torch.linalg.svd(means, full_matrices=False).U[:, :width]
-        return torch.linalg.qr(
-            directions / self.totals.sum(1 - axis).clamp(min=1).sqrt()[:, None]
-        ).Q.contiguous()
+    def _sketch(self, axis: int) -> Sketch:
+        """Of the fillers (axis 0) or the roles (axis 1)."""
+        # A role's mean over its fillers mostly reflects the other roles that come with it.
+        role_means = self.cross.sum(0) / self.totals.sum(0).clamp(min=1)[:, None]
+        # A rare pair's mean is noisy, so it is shrunk towards its role's.
+        contrasts = (self.cross - self.totals[..., None] * role_means) / (self.totals[..., None] + _SHRINKAGE)
+        return Sketch(contrasts.movedim(axis, 0).flatten(1), self.totals.sum(1 - axis))
 
     def _search(
         self, fillers: Tensor, parameters: Parameters, role_vectors: RoleVectors, free: list[Tensor]
     ) -> float:
-        """Improve `free` in place, and return the log of the error that is left."""
+        """Improve `free` in place, and return the share of the variance that is left."""
         optimizer = torch.optim.LBFGS(
             [x.requires_grad_() for x in free],
             max_iter=_ITERATIONS,
             history_size=20,
-            tolerance_change=1e-5,
+            tolerance_change=role_vectors.tolerance,
             line_search_fn="strong_wolfe",
         )
 
@@ -111,7 +118,7 @@ class Problem:
             roles = role_vectors(parameters)
             weight, cross = self._weight(fillers @ _whitener(fillers), roles @ _whitener(roles))
             # The logarithm keeps the search going as an exact fit comes near.
-            return ((1 - (weight * cross).sum() / self.scatter.trace()).clamp(min=0) + 1e-6).log()
+            return ((1 - (weight * cross).sum() / self.scatter.trace()).clamp(min=0) + _EXACT).log()
 
         def closure() -> Tensor:
             optimizer.zero_grad()
@@ -123,7 +130,8 @@ class Problem:
         optimizer.step(closure)
         for x in free:
             x.requires_grad_(False)
-        return float(log_error())
+        # A search that overflowed counts as the worst.
+        return float(log_error().exp().nan_to_num(torch.inf))
 
     def _weight(self, fillers: Tensor, roles: Tensor) -> tuple[Tensor, Tensor]:
         """The best `[d_filler × d_role, d]` map for these vectors, and the products' sums with the data."""
