@@ -19,5 +19,5 @@ def test_bytes_and_probes_work_on_cuda():
     model = turing.stored_in(turing.construct(machine, device="cuda"), torch.int8)
     assert model.W_E.is_cuda
     assert turing.run(machine, model=model).marks == 13
-    found = probe_steps(machine, runs=64, length=80, device="cuda")
+    found = probe_steps(runs=128, device="cuda")
     assert found["blocks.0.hook_resid_mid", "scanned symbol"].accuracy == 1

@@ -4,13 +4,15 @@ For a small model the cost of a token is the number of calls, not the arithmetic
 weights without modules or hook points, and overwrites the oldest key in place of moving the others.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from workbench.models import positions
-from workbench.models.layers import EPSILON, Block
+from workbench.models.layers import EPSILON
 from workbench.models.past import Past
 from workbench.models.transformer import HookedTransformer
 
@@ -20,7 +22,8 @@ class Ring:
 
     def __init__(self, model: HookedTransformer, past: Past) -> None:
         self.window, self.start, self.position = past.window or 1, past.position, past.position
-        self.layers = [_Layer(block, *past.layers[number]) for number, block in enumerate(model.blocks)]
+        with torch.inference_mode():
+            self.layers = [_Layer(block, *past.layers[number]) for number, block in enumerate(model.blocks)]
         self.W_E, self.W_U, self.b_U = model.W_E.detach(), model.W_U.detach(), model.b_U.detach()
         self.norm = _norm if model.cfg.norm else _unchanged
 
@@ -33,9 +36,11 @@ class Ring:
     def step(self, tokens: Int[Tensor, " batch"]) -> Float[Tensor, "batch classes"]:
         slot = (self.position - self.start) % self.window
         self.position += 1
-        resid = self.W_E.index_select(0, tokens)
-        for layer in self.layers:
-            resid = layer.step(resid, slot)
+        # The logits are made outside this block, so that the caller gets an ordinary tensor.
+        with torch.inference_mode():
+            resid = self.W_E.index_select(0, tokens)
+            for layer in self.layers:
+                resid = layer.step(resid, slot)
         return torch.addmm(self.b_U, self.norm(resid), self.W_U)
 
     def past(self) -> Past:
@@ -47,14 +52,14 @@ class Ring:
 
 
 class _Layer:
-    def __init__(self, block: Block, keys: Tensor, values: Tensor) -> None:
+    def __init__(self, block: Any, keys: Tensor, values: Tensor) -> None:
         attn, cfg = block.attn, block.attn.cfg
         self.batch, self.window, self.n_heads = len(keys), keys.shape[1] + 1, cfg.n_heads
         self.scale, self.norm = 1 / cfg.attn_scale, _norm if cfg.norm else _unchanged
         self.W_QKV = torch.cat([attn.W_Q, attn.W_K, attn.W_V], -1).detach().transpose(0, 1).flatten(1)
         self.b_QKV = torch.cat([attn.b_Q, attn.b_K, attn.b_V], -1).detach().flatten()
         self.W_O, self.b_O = attn.W_O.detach().flatten(0, 1), attn.b_O.detach()
-        self.mlp = None
+        self.mlp: tuple[Any, ...] | None = None
         if not block.attn_only:
             mlp = block.mlp
             self.mlp = (mlp.act_fn, *(w.detach() for w in (mlp.W_in, mlp.b_in, mlp.W_out, mlp.b_out)))

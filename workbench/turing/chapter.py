@@ -1,11 +1,13 @@
 """The report's page on Turing machines. Every number on it is computed as the page is made."""
 
+import math
+
 import pandas as pd
 import torch
 
 import probes
 from workbench.findings import Chapter, Check, Figure, Finding, Listing, Section, Table
-from workbench.turing import experiments, figures
+from workbench.turing import diagrams, experiments, figures
 from workbench.turing.catalogue import CATALOGUE
 from workbench.turing.tracing import trace
 from workbench.turing.universal import Universal
@@ -51,7 +53,9 @@ def _chain() -> Section:
             "that leaves the window is a pop. The control's state rides along in the newest token.",
             Figure(
                 "space-time",
-                beaver.plot(),
+                diagrams.side_by_side(
+                    beaver.cells(), CATALOGUE["bb4"], f"The tokens retrace the tape: {beaver.summary()}"
+                ),
                 beaver.cells(),
                 "The four-state busy beaver. Left: the tape after each step, with the head as a dot. Right: "
                 "the generated tokens in reading order, one turn of the queue to a line, each coloured by "
@@ -77,14 +81,15 @@ def _inside() -> Section:
     query, key = pattern.nonzero().T
     weights = pd.DataFrame({"query": query, "key": key, "attention": pattern[query, key]})
 
-    table = experiments.probe_steps(machine).table
+    table = experiments.probe_steps().table
     score = table.set_index(["label", "site"]).score
     embedding, attended, final = experiments.SITES
     checks = (
         Check("Least attention on the oldest token", share, "≥", 0.999),
         Check("State from the embedding", score["state", embedding], "≥", 0.99),
-        Check("Scanned symbol from the embedding", score["scanned symbol", embedding], "<", 0.9),
+        Check("Scanned symbol from the embedding", score["scanned symbol", embedding], "<", 0.6),
         Check("Scanned symbol after attention", score["scanned symbol", attended], "≥", 0.99),
+        Check("Next state after attention", score["next state", attended], "<", 0.6),
         Check("Next state after the MLP", score["next state", final], "≥", 0.99),
     )
     return Section(
@@ -96,17 +101,18 @@ def _inside() -> Section:
                 "attention",
                 figures.attention(pattern, window),
                 weights,
-                f"The busy beaver's first {len(pattern)} tokens at a window of {window}. Until the prompt has "
-                "filled the window no token is the oldest; attention is even there, and its output is unused.",
+                f"The busy beaver's first {len(pattern)} tokens at a window of {window}. Until the prompt "
+                "has filled the window, no token is the oldest: attention is even there, and its output "
+                "is unused.",
             ),
             Figure(
                 "probes",
                 figures.probe_scores(table),
                 table,
-                "Ridge probes at the positions where a step is computed, in runs of the busy beaver on "
-                "random tapes. Labels come from the plain simulator, and scores from held-out runs, with 95% "
-                "intervals. The state is part of the token, so the token alone gives it. The untrained "
-                "control has the same weights, shuffled.",
+                "Ridge probes on a machine that takes random binary numbers modulo five. It reads each cell "
+                "once, so a symbol is a coin toss until it is fetched. Labels come from the plain simulator, "
+                "and scores from held-out runs, with 95% intervals. The state is part of the token. The "
+                "untrained control has the same weights, shuffled.",
             ),
             Finding("Attention fetches the scanned symbol, and the MLP is the transition table.", checks),
         ),
@@ -119,6 +125,7 @@ def _size(sizes: pd.DataFrame) -> Section:
     values = torch.cat([weight.detach().flatten() for weight in model.parameters()]).unique().int().tolist()
     narrow = [trace(machine, model=stored_in(model, dtype)) for dtype in (torch.int8, torch.float8_e4m3fn)]
     wrong = sum(experiments.wrong_steps(traced) + (traced.status != "halted") for traced in narrow)
+    exponent = int(math.log10(largest_exact_window(model)))
     softness = experiments.window_by_gap(range(3, 8))
     checks = (
         Check("Different sets of weights, byte for byte", sizes.digest.nunique(), "≤", 1, "d"),
@@ -153,10 +160,10 @@ def _size(sizes: pd.DataFrame) -> Section:
                 checks,
                 published="O(1) precision and dimension, with a window of O(s)",
             ),
-            f"The busy beaver's weights take {len(values)} values: {', '.join(map(str, values))}. The largest "
-            "is the oldest token's score. The proof uses hardmax, and this model uses softmax, which leaks a "
+            f"The busy beaver's weights take {len(values)} values: {', '.join(map(str, values))}. "
+            "The largest is the oldest token's score. The proof uses hardmax; this model's softmax leaks a "
             "little attention to every other token. So strictly the score must grow like log s. With this "
-            f"one, the tokens are provably exact up to a window of {largest_exact_window(model):.0e}.",
+            f"one, the tokens are provably exact up to a window of 10^{exponent}.",
             Figure(
                 "softmax",
                 figures.softness(softness),
@@ -200,8 +207,9 @@ def _universal(table: pd.DataFrame) -> Section:
         "One set of weights for all machines",
         (
             "The same construction turns any queue machine into a transformer, including an interpreter that "
-            "finds its program in the queue. This is the two-state busy beaver as that model reads it. A "
-            "star lights the current state's row, and the bits say how many rows to skip to the next state.",
+            "finds its program in the queue. It takes any number of states, and up to eight symbols. This is "
+            "the two-state busy beaver as that model reads it. A star lights the current state's row, and "
+            "the bits say how many rows to skip to the next state.",
             Listing(description.replace(" | row", "\nrow").replace(" | if", "\n    if").replace(" | ", ", ")),
             Table("universal", _shown(table), "One model, with a different description in each prompt."),
             Finding("One transformer runs any machine whose description is in its prompt.", (check,)),

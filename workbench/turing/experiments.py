@@ -5,6 +5,7 @@ import math
 import random
 from bisect import bisect_left
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import islice, product, zip_longest
 
 import pandas as pd
@@ -17,6 +18,7 @@ from workbench.models.transformer import HookedTransformer
 from workbench.turing.catalogue import CATALOGUE
 from workbench.turing.direct import Direct
 from workbench.turing.encoding import Reader
+from workbench.turing.formats import bbchallenge
 from workbench.turing.machine import TuringMachine
 from workbench.turing.running import decode, run
 from workbench.turing.tracing import Trace, trace
@@ -29,10 +31,12 @@ from workbench.turing.weights import (
 )
 
 SITES = {
-    "blocks.0.hook_resid_pre": "embedding",
+    "blocks.0.hook_resid_pre": "in the embedding",
     "blocks.0.hook_resid_mid": "after attention",
     "blocks.0.hook_resid_post": "after the MLP",
 }
+REMAINDER = bbchallenge.parse("0RA1RB_0RC1RD_0RE1RA_0RB1RC_0RD1RE", "remainder")
+"""Its state is the binary number so far, modulo 5. It reads no cell twice, so no token foretells a symbol."""
 
 
 def random_machine(seed: int) -> TuringMachine:
@@ -102,7 +106,7 @@ def window_by_gap(gaps: Sequence[int]) -> pd.DataFrame:
     rows, encoding = [], Direct(CATALOGUE["bb2"])
     for gap in gaps:
         model, windows = construct(encoding.machine, gap=gap), range(4, 4 * round(math.exp(gap)))
-        first_wrong = bisect_left(windows, True, key=lambda w, model=model: _strays(encoding, model, w))
+        first_wrong = bisect_left(windows, True, key=partial(_strays, encoding, model))
         rows.append((gap, windows.start + first_wrong - 1, largest_exact_window(model)))
     return pd.DataFrame(rows, columns=["gap", "measured", "guaranteed"])
 
@@ -126,19 +130,19 @@ def universality(machines: Iterable[TuringMachine]) -> pd.DataFrame:
 
 
 def probe_steps(
-    machine: TuringMachine, runs: int = 192, length: int = 160, space: int = 16, device: Device = "auto"
+    machine: TuringMachine = REMAINDER, runs: int = 400, length: int = 24, device: Device = "auto"
 ) -> probes.ProbeTable:
-    """Probe the positions at which a step is computed, in runs on random tapes.
+    """Probe the positions at which a step is computed, over `length` tokens on random tapes that long.
 
     The labels come from the plain simulator, and not from the tokens.
     """
-    draw, encoding, model = random.Random(0), Direct(machine), construct(machine, space, device=device)
-    tapes = ["".join(draw.choices(machine.symbols, k=space * 3 // 4)) for _ in range(runs)]
-    readers = [Reader(encoding, tape, space) for tape in tapes]
+    draw, encoding, model = random.Random(0), Direct(machine), construct(machine, length, device=device)
+    tapes = ["".join(draw.choices(machine.symbols, k=length)) for _ in range(runs)]
+    readers = [Reader(encoding, tape, length) for tape in tapes]
     prompts = model.to_tokens([[encoding.queue.numbers[token] for token in r.prompt] for r in readers])
     new = generate(model, prompts, length)
 
-    labels = torch.full((3, runs, space + length), -100)
+    labels = torch.full((3, runs, 2 * length), -100)
     for row, (tape, reader, numbers) in enumerate(zip(tapes, readers, new.tolist(), strict=True)):
         truth, done = list(islice(machine.configurations(tape), length + 1)), 0
         for _ in reader.follow((encoding.queue.vocabulary[number] for number in numbers), length):
@@ -147,7 +151,7 @@ def probe_steps(
                 symbol, states = machine.symbols.index(now.scanned(machine.blank)), machine.states
                 # A token is computed at the position before its own.
                 values = [states.index(now.state), symbol, states.index(then.state)]
-                labels[:, row, space + reader.tokens - 2] = torch.tensor(values)
+                labels[:, row, length + reader.tokens - 2] = torch.tensor(values)
     tokens = torch.cat([prompts, new], 1)
     acts, untrained = (
         probes.capture(m, tokens, list(SITES), store=False) for m in (model, probes.untrained_copy(model, 0))

@@ -34,7 +34,10 @@ def probe_scores(table: pd.DataFrame) -> go.Figure:
     )
     for column, label in enumerate(labels, 1):
         rows = table[table.label == label]
-        x, common = rows.site.map(SITES).str.replace("after ", "after<br>"), {"showlegend": column == 1}
+        x, common = (
+            rows.site.map(SITES).str.replace(r" (\w+)$", r"<br>\1", regex=True),
+            {"showlegend": column == 1},
+        )
         errors = {"array": rows.high - rows.score, "arrayminus": rows.score - rows.low, "thickness": 1.2}
         traces = [go.Bar(x=x, y=rows.score, error_y=errors, name="probe", marker_color=theme.BLUE, **common)]
         for control, dash in (("token_only", "solid"), ("untrained", "dot"), ("majority", "dash")):
@@ -46,7 +49,7 @@ def probe_scores(table: pd.DataFrame) -> go.Figure:
     figure.update_yaxes(range=[0, 1.05], tickformat=".0%")
     figure.update_layout(legend=_BELOW | {"y": -0.28})
     exact = table[table.score >= 0.99].groupby("label", sort=False).site.first().map(SITES)
-    title = "First read at 99% or better: " + "; ".join(f"{label}, {site}" for label, site in exact.items())
+    title = "Probes first read " + ", ".join(f"the {label} {site}" for label, site in exact.items())
     return theme.style(figure, title, "residual stream", "held-out accuracy")
 
 
@@ -84,7 +87,7 @@ def softness(table: pd.DataFrame) -> go.Figure:
     figure.add_scatter(x=table.gap, y=table.measured, name="measured", line_color=theme.GREEN)
     line = {"color": theme.GREY, "dash": "dash"}
     figure.add_scatter(x=proven.gap, y=proven.guaranteed, name="guaranteed for any run", line=line)
-    figure.update_yaxes(type="log", dtick="D2")
+    figure.update_yaxes(type="log", dtick=1)
     figure.update_xaxes(dtick=1)
     figure.update_layout(legend=_BELOW)
     growth = np.exp(np.polyfit(table.gap, np.log(table.measured), 1)[0])

@@ -8,11 +8,16 @@ from workbench.turing.chapter import chapter
 
 
 def test_probes_find_the_scanned_symbol_only_after_attention():
-    found = experiments.probe_steps(turing.load("bb4"), runs=64, length=80)
+    found = experiments.probe_steps(runs=128)
     before, after = (found[f"blocks.0.hook_resid_{at}", "scanned symbol"] for at in ("pre", "mid"))
     assert after.accuracy == 1
-    assert before.accuracy < 0.85
-    assert after.controls["shuffled"] < 0.75
+    assert before.accuracy < 0.6
+    assert after.controls["shuffled"] < 0.6
+
+
+def test_probe_labels_line_up_with_tokens_after_left_moves_too():
+    found = experiments.probe_steps(turing.load("bb4"), runs=64, length=80)
+    assert found["blocks.0.hook_resid_post", "next state"].accuracy == 1
 
 
 def test_wrong_steps_counts_a_changed_cell_and_an_early_halt():
