@@ -113,7 +113,7 @@ class _Powers(RoleVectors):
         return sketch.rows[whole] * sketch.counts[whole].amin(1).sqrt()[:, None, None]
 
     def recurrence(self, sketch: Sketch, axis: int) -> Float[Tensor, "d d"]:
-        """Prony's method: the companion matrix of the linear recurrence that the rows follow along an axis."""
+        """Prony's method: the companion matrix of the recurrence that the rows follow along an axis."""
         runs = self.runs(sketch, axis, self.width + 1).mT.flatten(0, 1)
         step = _shift(self.width)
         step[:, -1] = torch.linalg.pinv(runs[:, :-1]) @ runs[:, -1]

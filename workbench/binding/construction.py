@@ -12,15 +12,16 @@ from workbench.binding.task import Binding
 from workbench.devices import Device
 from workbench.errors import InputError
 from workbench.models.gru import GRUEncoderDecoder, GRUEncoderDecoderConfig
+from workbench.task import Task
 
 # Inputs at which a sigmoid is exactly 0 or 1 in float32, and at which tanh is exactly 1.
 _GATE, _UNIT = 200.0, 10.0
 
 
-def construct(task: Binding, device: Device = "auto") -> GRUEncoderDecoder:
+def construct(task: Task, device: Device = "auto") -> GRUEncoderDecoder:
     """An exact model: for copy it binds the next role, and for reverse it shifts and binds the first."""
-    if task.operation not in ("copy", "reverse"):
-        raise InputError(f"there is no construction for {task.operation}; there are for copy and reverse")
+    if not isinstance(task, Binding) or task.operation not in ("copy", "reverse"):
+        raise InputError("only the binding tasks copy and reverse have a construction")
     roles = torch.eye(task.length)
     width = task.length * DIGITS
     encoder = _bind_next(roles) if task.operation == "copy" else _shift_and_bind(roles)

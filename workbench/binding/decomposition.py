@@ -12,10 +12,10 @@ from probes.tensor_product.comparison import SchemeComparison
 from probes.tensor_product.fitting import ROLE_SCHEMES, compare_role_schemes
 from probes.tensor_product.representation import TensorProduct
 from probes.tensor_product.schemes import Roles
-from workbench.binding.task import Binding
 from workbench.binding.trial import Trial
 from workbench.errors import InputError
 from workbench.models.gru import GRUEncoderDecoder
+from workbench.task import Task
 
 
 @dataclass(frozen=True)
@@ -73,14 +73,14 @@ class Bottleneck:
 
 def decompose(
     model: nn.Module,
-    task: Binding,
+    task: Task,
     schemes: Iterable[Roles] | Mapping[str, Roles] = ROLE_SCHEMES,
     *,
     site: str | None = None,
     every_state: bool = False,
     d_role: int | Sequence[int] = 20,
 ) -> SchemeComparison:
-    """Fit each scheme on training sequences, and score it on the test split.
+    """Fit each scheme on 10,000 training sequences, and score it on 2,000 test ones.
 
     Substitution accuracy is the share of sequences that come out entirely right from the fitted vector.
     `site` defaults to a GRU's encoding or a transformer's last residual stream. With `every_state`, one

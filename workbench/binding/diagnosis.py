@@ -15,10 +15,9 @@ from workbench.binding.decomposition import Bottleneck, decompose
 from workbench.binding.gate import rebuild_gate
 from workbench.binding.rules import BIND_NEXT, SHIFT, try_update_rules
 from workbench.binding.surgery import swap_filler
-from workbench.binding.task import Binding
 from workbench.errors import InputError
 from workbench.models.gru import GRUEncoderDecoder
-from workbench.task import UNSCORED
+from workbench.task import UNSCORED, Task
 
 SUFFICIENT = 0.9
 UNDETERMINED = "undetermined"
@@ -60,14 +59,14 @@ class Diagnosis(Result):
         return {"mechanism": self.mechanism, "site": self._bottleneck.site, "schemes": schemes}
 
 
-def diagnose(model: nn.Module, task: Binding) -> Diagnosis:
+def diagnose(model: nn.Module, task: Task) -> Diagnosis:
     evidence = decompose(model, task)
     enough = evidence.table[evidence.table["substitution_accuracy"] >= SUFFICIENT]
     mechanism = enough.loc[enough["n_parameters"].idxmin(), "scheme"] if len(enough) else UNDETERMINED
     return Diagnosis(mechanism, evidence, Bottleneck.of(model), task.length)
 
 
-def measure(model: nn.Module, task: Binding) -> dict[str, Any]:
+def measure(model: nn.Module, task: Task) -> dict[str, Any]:
     """Columns for a sweep: each scheme's substitution accuracy, and a GRU's causal tests."""
     diagnosis = diagnose(model, task)
     columns: dict[str, Any] = {"mechanism": diagnosis.mechanism}

@@ -19,8 +19,8 @@ from probes.tensor_product.fitting import ROLE_SCHEMES
 from probes.tensor_product.schemes import Roles
 from workbench.binding.bars import accuracy_bars
 from workbench.binding.decomposition import fit_states
-from workbench.binding.task import Binding
 from workbench.binding.trial import Trial, random_rotation
+from workbench.task import Task
 
 CONTROLS = 3
 _AS_GOOD = 0.05
@@ -30,7 +30,7 @@ _NEGLIGIBLE = 1e-3
 
 @dataclass(frozen=True, eq=False)
 class RebuiltGate(Result):
-    """Whole-sequence accuracy on the test split with W_hz rebuilt from each scheme's `rank` directions.
+    """Whole-sequence accuracy on test sequences with W_hz rebuilt from each scheme's `rank` directions.
 
     `control` is the mean over random rotations of those directions, with the coefficients fitted in the
     same way. `intact` is the model's own accuracy, and `removed` that with W_hz at zero.
@@ -63,7 +63,7 @@ class RebuiltGate(Result):
 
 @torch.no_grad()
 def rebuild_gate(
-    model: nn.Module, task: Binding, schemes: Iterable[Roles] | Mapping[str, Roles] = ROLE_SCHEMES
+    model: nn.Module, task: Task, schemes: Iterable[Roles] | Mapping[str, Roles] = ROLE_SCHEMES
 ) -> RebuiltGate:
     """Replace the encoder's W_hz in a copy of the model, once for each scheme and control."""
     trial = Trial.of(model, task)

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from probes import Result, theme
 from workbench.binding.corpus import DIGITS
 from workbench.binding.decomposition import fit_states
-from workbench.binding.task import Binding
-from workbench.binding.trial import Trial
+from workbench.binding.trial import TEST_SEQUENCES, Trial
+from workbench.task import Task
 
 _LATENTS = {"left-to-right": "from_start", "right-to-left": "from_end"}
 
@@ -54,11 +54,11 @@ class Redrawing(Result):
         return theme.style(figure, self.summary(), "digits 0 to 9 in each role", "input so far", height=520)
 
 
-def redraw(model: nn.Module, task: Binding, text: str | None = None) -> Redrawing:
+def redraw(model: nn.Module, task: Task, text: str | None = None) -> Redrawing:
     """Redraw the states of a typed or a test sequence, counting roles from the end that fits better."""
     trial = Trial.of(model, task)
     fit = min(fit_states(trial, list(_LATENTS)), key=lambda fit: fit.error)
-    test = task.sequences("test").to(trial.tokens.device)
+    test = trial.task.sequences("test", TEST_SEQUENCES).to(trial.tokens.device)
     roles = test.latents[_LATENTS[fit.scheme]]
     found = fit.unbind(trial.states[trial.held_out, -1]).argmax(-1).gather(1, roles.clamp(min=0))
     accuracy = float((found == test.tokens)[roles >= 0].float().mean())

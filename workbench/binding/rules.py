@@ -12,8 +12,8 @@ from probes import Result, theme
 from probes.tensor_product.fitting import fit_tensor_product
 from workbench.binding.bars import accuracy_bars
 from workbench.binding.decomposition import fit_states
-from workbench.binding.task import Binding
 from workbench.binding.trial import Trial, with_interval
+from workbench.task import Task
 
 BIND_NEXT, SHIFT, NO_UPDATE = "bind the next role", "shift, and bind the first", "no update"
 Steps = Float[Tensor, "batch step d_model"]
@@ -42,7 +42,7 @@ class UpdateRules(Result):
         return theme.style(figure, self.summary(), "the digit at which the rule is used", "sequences right")
 
 
-def try_update_rules(model: nn.Module, task: Binding) -> UpdateRules:
+def try_update_rules(model: nn.Module, task: Task) -> UpdateRules:
     """Predict each state from the true one before it, from the second digit on, and decode from there."""
     trial = Trial.of(model, task)
     test, states = trial[trial.held_out], trial.states[trial.held_out]

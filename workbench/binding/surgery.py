@@ -12,8 +12,8 @@ from probes.tensor_product.schemes import Roles
 from workbench.binding.bars import accuracy_bars
 from workbench.binding.corpus import DIGITS
 from workbench.binding.decomposition import fit_states
-from workbench.binding.task import Binding
 from workbench.binding.trial import Trial, random_rotation, with_interval
+from workbench.task import Task
 
 FINAL, AT_ONCE, RANDOM = "in the final state", "as soon as it is read", "random edit of equal size"
 
@@ -44,7 +44,7 @@ class Surgery(Result):
         return theme.style(figure, self.summary(), "position of the swapped digit", "edits that succeed")
 
 
-def swap_filler(model: nn.Module, task: Binding, scheme: Roles = "multiplied", seed: int = 0) -> Surgery:
+def swap_filler(model: nn.Module, task: Task, scheme: Roles = "multiplied", seed: int = 0) -> Surgery:
     """In each test sequence, change a random digit to another by editing the state, and not the input."""
     trial = Trial.of(model, task)
     (fit,) = fit_states(trial, [scheme])

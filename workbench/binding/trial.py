@@ -14,12 +14,12 @@ from workbench.errors import InputError
 from workbench.models.gru import GRUEncoderDecoder
 from workbench.task import UNSCORED, Task
 
-FITTED_SEQUENCES = 10_000
+FITTED_SEQUENCES, TEST_SEQUENCES = 10_000, 2_000
 
 
 @dataclass(frozen=True)
 class Trial:
-    """Training sequences and then the whole test split, on the model's device."""
+    """Training sequences and then test ones, on the model's device."""
 
     model: nn.Module
     task: Binding
@@ -33,7 +33,7 @@ class Trial:
         if not isinstance(task, Binding):
             raise InputError(f"this analysis needs a Binding task, not {type(task).__name__}")
         device = next(model.parameters()).device
-        parts = task.sequences("train", FITTED_SEQUENCES), task.sequences("test")
+        parts = task.sequences("train", FITTED_SEQUENCES), task.sequences("test", TEST_SEQUENCES)
         tokens, mask, targets = (
             torch.cat([getattr(part, name) for part in parts]).to(device)
             for name in ("tokens", "mask", "targets")
@@ -88,5 +88,6 @@ def with_interval(right: Bool[Tensor, " batch"]) -> dict[str, Any]:
 def random_rotation(like: Float[Tensor, "*rows d"], seed: int) -> Float[Tensor, "d d"]:
     """A control keeps the sizes of some vectors and the angles between them, and turns them with this."""
     width = like.shape[-1]
-    drawn = torch.randn(width, width, generator=torch.Generator().manual_seed(seed))
-    return torch.linalg.qr(drawn).Q.to(like)
+    return nn.init.orthogonal_(torch.empty(width, width), generator=torch.Generator().manual_seed(seed)).to(
+        like
+    )
