@@ -46,7 +46,9 @@ def dihedral(order: int) -> Automaton:
         raise InputError(f"dihedral groups go by their order, which is even: did you mean D{2 * order}?")
     n = order // 2
     table = [[n * (1 - d) + p, n * d + (p + 1 - 2 * d) % n] for d in range(2) for p in range(n)]
-    return from_table(table, name=f"D{order}")
+    angles = [2 * math.pi * (p + 0.5) / n for p in range(n)]
+    rings = [(round(r * math.cos(a), 4), round(r * math.sin(a), 4)) for r in (1 + 6 / n, 1) for a in angles]
+    return from_table(table, name=f"D{order}", layout=rings if 2 < n <= 16 else None)
 
 
 def quaternion(order: int) -> Automaton:

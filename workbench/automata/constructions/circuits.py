@@ -5,6 +5,7 @@ Every threshold is flat on both sides, so rounding errors and the tails of the s
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -60,17 +61,30 @@ def clear(b: Builder, layer: int, register: Affine) -> None:
 
 
 class Positions:
-    """The position codes of a model, and the heads that use them."""
+    """The heads and units that need a position code. A code enters the stream when it is first used."""
 
     def __init__(self, b: Builder) -> None:
         self.b, self.places = b, np.arange(b.n_ctx)
         # A hand per base-16 digit tells neighbours apart at any length; one circle would need huge scores.
         self.periods = float(_BASE) ** np.arange(1, 2 + n_bits(b.n_ctx) // n_bits(_BASE))
+
+    @cached_property
+    def clock(self) -> Affine:
         angles = 2 * np.pi * self.places[:, None] / self.periods
-        self.clock = b.store("clock", b.position(np.stack([np.cos(angles), np.sin(angles)], -1)))
-        self.first = b.store("first", b.position(self.places == 0))
-        self.progress = b.store("progress", b.position(self.places / b.n_ctx))
-        self.share = b.store("share", b.position(1 / (self.places + 1)))
+        return self.b.store("clock", self.b.position(np.stack([np.cos(angles), np.sin(angles)], -1)))
+
+    @cached_property
+    def first(self) -> Affine:
+        return self.b.store("first", self.b.position(self.places == 0))
+
+    @cached_property
+    def progress(self) -> Affine:
+        return self.b.store("progress", self.b.position(self.places / self.b.n_ctx))
+
+    @cached_property
+    def share(self) -> Affine:
+        """A token's weight under uniform attention, times the greatest length."""
+        return self.b.store("share", self.b.position(self.b.n_ctx / (self.places + 1)))
 
     def back(self, layer: int, offset: int, value: Affine, early: Affine) -> Affine:
         """The value `offset` places back. Where there is no such place, `early` is 1: see the first."""
@@ -97,5 +111,5 @@ class Positions:
         )
         # Thresholds face away from zero, which keeps the units that fire few and small.
         edges, signs = totals[1:] - 0.5, np.where(totals[1:] > 0, 1, -1)
-        beyond = (mean - self.share * edges) * (signs * self.b.n_ctx)
+        beyond = (mean * self.b.n_ctx - self.share * edges) * signs
         return step(self.b, layer, beyond, np.diff(values, axis=0) * signs[:, None]) + values[-low]

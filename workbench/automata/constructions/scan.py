@@ -27,6 +27,11 @@ class _Elements:
     def sizes(self) -> tuple[int, int]:
         return len(self.semigroup), len(self.semigroup) ** 2
 
+    @property
+    def bound(self) -> int:
+        """No unit's input exceeds 1.5 times this."""
+        return 2
+
     def of_tokens(self) -> np.ndarray:
         return np.eye(len(self.semigroup))[self.semigroup.of_token]
 
@@ -49,6 +54,11 @@ class _Tables:
     def sizes(self) -> tuple[int, int]:
         return self.automaton.n_states, 2 * self.automaton.n_states**2
 
+    @property
+    def bound(self) -> int:
+        """No unit's input exceeds 1.5 times this."""
+        return 4 * self.automaton.n_states**2
+
     def of_tokens(self) -> np.ndarray:
         return self.automaton.moves.T
 
@@ -69,18 +79,22 @@ def scan(automaton: Automaton, length: int, device: str) -> HookedTransformer:
     code, n_layers = _cheaper_code(automaton), max(1, n_bits(length))
     width, n_units = code.sizes
     what = f"the scan of {automaton.name} at length {length}"
-    require_room(what, n_layers, 2 * width + n_layers, width, n_units + 3 * width, "float32")
+    require_room(what, n_layers, 2 * width + n_layers, width, n_units + 4 * width, "float32")
 
     b = Builder(automaton.n_symbols, length)
     positions = Positions(b)
     span, fetched = b.store("span", b.token(code.of_tokens())), b.subspace("fetched", width)
-    complete = b.store("complete", b.position(np.arange(length)[:, None] < 2 ** np.arange(n_layers)))
+    # The flags gate large units. Stored large, they keep that power when the stream is a little noisy.
+    flags, size = np.arange(length)[:, None] < 2 ** np.arange(n_layers), 2 ** (n_bits(code.bound) // 2)
+    complete = b.store("complete", b.position(flags * size)) * (1 / size)
     units, out = code.product(fetched, span)
-    units, out = concat(units, span), np.vstack([out, -np.eye(width)])
+    # The old span is subtracted as ReLU(span + c) − ReLU(c), which rounding in the gate does not disturb.
+    units = concat(units, span + code.bound / 2, np.full(width, code.bound / 2))
+    out = np.vstack([out, -np.eye(width), np.eye(width)])
     for layer in range(n_layers):
         b.write(fetched, positions.back(layer, 2**layer, span, complete[layer]))
         # A span that reaches the first token already is left alone: all its units are held shut.
-        b.write(span, b.relu(layer, units - complete[layer] * (8 * automaton.n_states**2), out))
+        b.write(span, b.relu(layer, units - complete[layer] * (2 * code.bound), out))
         clear(b, layer, fetched)
     return b.build(code.logits(span) * SHARPNESS, device=device)
 

@@ -28,10 +28,12 @@ def state_scene(automaton: Automaton) -> Scene:
     shown = [q for q in range(automaton.n_states) if q != automaton.sink or q == automaton.start]
     names = {q: shortened(automaton.states[q], 10) for q in shown}
     radius = max(16, 6 + max(map(len, names.values())) * LETTER_WIDTH / 2)
-    places = dict(zip(shown, _places(automaton, shown, list(arrows), 2 * radius + 52), strict=True))
+    texts = {edge: shortened(", ".join(automaton.symbols[s] for s in arrows[edge]), 18) for edge in arrows}
+    gap = 2 * radius + 44 + 1.5 * LETTER_WIDTH * max(map(len, texts.values()), default=0)
+    places = dict(zip(shown, _places(automaton, shown, list(arrows), gap), strict=True))
     centre = np.mean(list(places.values()), axis=0)
     hidden = "; missing arrows lead to a sink" * (len(shown) < automaton.n_states)
-    scene = Scene(f"{shortened(automaton.name, 40)}: {automaton.n_states} states{hidden}")
+    scene = Scene(f"The state graph of {shortened(automaton.name, 40)}{hidden}")
     for (source, target), tokens in arrows.items():
         colour = theme.PALETTE[tokens[0]] if len(tokens) == 1 and automaton.n_symbols <= 7 else theme.GREY
         if source == target:
@@ -39,7 +41,7 @@ def state_scene(automaton: Automaton) -> Scene:
         else:
             others = np.array([places[q] for q in shown if q not in (source, target)]).reshape(-1, 2)
             points, side = _curve(places[source], places[target], others, radius, (target, source) in arrows)
-        text = shortened(", ".join(automaton.symbols[token] for token in tokens), 18)
+        text = texts[source, target]
         scene.arrow(points, colour)
         x, y = points[len(points) // 2] + side * [6 + len(text) * LETTER_WIDTH / 2, 10]
         scene.label(x, y, text, colour)

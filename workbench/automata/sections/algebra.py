@@ -44,7 +44,7 @@ def algebra_section() -> Section:
     return Section(
         "The algebra says how deep a transformer must be",
         (
-            "Each word moves an automaton's states in some way, and these maps form its transition semigroup. "
+            "Each word maps an automaton's states to states, and these maps form its transition semigroup. "
             "If every group inside it is solvable, the automaton is a cascade of modular counters and memory "
             "cells, and attention computes either at all positions at once. If not, no constant depth "
             "suffices unless TC⁰ = NC¹, and a scan of logarithmic depth is the shortcut that remains.",

@@ -32,7 +32,7 @@ def constructions_section() -> Section:
     return Section(
         "Three transformers that are exact by construction",
         (
-            "Each construction is an ordinary transformer with softmax attention and ReLU units, whose weights "
+            "Each is an ordinary transformer with softmax attention and ReLU units, whose weights "
             "are set and not trained. They show what each shortcut looks like, and calibrate the diagnosis.",
             Finding(
                 "A transformer of logarithmic depth simulates any automaton.",
@@ -58,7 +58,7 @@ def constructions_section() -> Section:
                 load("A5"),
                 {(layer, 0): f"{2**layer} back" for layer in range(4)},
                 "Each layer of the scan looks twice as far back",
-                "A position whose span already reaches the first token looks there, and ignores what it sees.",
+                "A position whose span reaches the first token looks there, and ignores what it sees.",
             ),
             _attention(
                 "krohn-rhodes",
@@ -71,8 +71,8 @@ def constructions_section() -> Section:
                 "gridworld",
                 load("grid4"),
                 {(0, 0): "sum z", **{(1, s - 1): f"z − {s} mod 4" for s in range(1, 4)}},
-                "The gridworld sums its moves, then finds the latest visit to each nearby sum",
-                "Whether that visit was to the left or to the right tells which wall was touched last.",
+                "The gridworld sums its moves, then finds the latest visit to each residue",
+                "The walker is in cell s or beyond if head s finds a sum below its own.",
             ),
             *reading,
         ),
@@ -118,7 +118,7 @@ def _sizes(runs: pd.DataFrame) -> Table:
         table.loc[runs.automaton.unique(), runs.construction.unique()].fillna("–").rename_axis(columns=None)
     )
     caption = (
-        f"At length {LENGTH}. The cascade takes two layers per level at any length; its counters grow in width. "
+        f"At length {LENGTH}. A cascade has the same depth at any length, but its counters grow in width. "
         "Each model was run on sampled, skewed and constant inputs."
     )
     return Table("constructions", table.reset_index(), caption)
