@@ -25,9 +25,13 @@ if TYPE_CHECKING:
     from probes.linear.results import Probe, ProbeTable
     from probes.result import Result
     from probes.storage.store import Store
+    from probes.tensor_product.comparison import SchemeComparison
+    from probes.tensor_product.fitting import ROLE_SCHEMES, compare_role_schemes, fit_tensor_product
+    from probes.tensor_product.representation import TensorProduct
     from probes.untrained import untrained_copy
 
 __all__ = [
+    "ROLE_SCHEMES",
     "Activations",
     "AttentionPattern",
     "Effect",
@@ -38,8 +42,10 @@ __all__ = [
     "ProbeTable",
     "Result",
     "RoleAttention",
+    "SchemeComparison",
     "Sinks",
     "Store",
+    "TensorProduct",
     "TokenTable",
     "ValueDecomposition",
     "ablate",
@@ -49,9 +55,11 @@ __all__ = [
     "attention_pattern",
     "attention_sinks",
     "capture",
+    "compare_role_schemes",
     "edit",
     "erase",
     "fit_eraser",
+    "fit_tensor_product",
     "linear_probe",
     "list_sites",
     "ov_table",
@@ -86,6 +94,9 @@ _EXPORTS = {
     "linear.results": ("Probe", "ProbeTable"),
     "result": ("Result",),
     "storage.store": ("Store",),
+    "tensor_product.comparison": ("SchemeComparison",),
+    "tensor_product.fitting": ("ROLE_SCHEMES", "compare_role_schemes", "fit_tensor_product"),
+    "tensor_product.representation": ("TensorProduct",),
     "untrained": ("untrained_copy",),
 }
 

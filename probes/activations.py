@@ -65,7 +65,8 @@ def capture(
     Args:
         inputs: a tensor, or keyword tensors such as a Hugging Face tokenizer returns.
         sites: hook names, module paths, or patterns such as `"blocks.*.hook_resid_post"`.
-        mask: true at real tokens. The model gets it, and activations at padding are zero.
+        mask: true at real tokens. The model gets it as `attention_mask`, `src_key_padding_mask` or
+            `mask`, if it takes one of those. Activations at padding are zero.
         positions: the positions to keep: a slice, a list, or a `[batch, k]` tensor. An int or a
             `[batch, 1]` tensor keeps one; the int also drops the axis. With a mask, negative
             positions count back from each sequence's last real token.

@@ -27,7 +27,7 @@ class Result(ABC):
         return type(self).__name__
 
     def _shown_fields(self) -> dict[str, object]:
-        fields = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
+        fields = dataclasses.fields(self)  # type: ignore[arg-type]
         return {field.name: getattr(self, field.name) for field in fields if field.repr}
 
     def __str__(self) -> str:

@@ -154,10 +154,9 @@ class AttentionPattern(Result):
     queries: Sequence[str] = field(repr=False)
 
     def summary(self) -> str:
-        share, key = self.pattern.mean((0, 1)).max(0)
-        return (
-            f"At {self.site}, {self.keys[key]!r} (position {int(key)}) draws the most attention: {share:.0%}"
-        )
+        shares = self.pattern.mean((0, 1))
+        share, key = float(shares.max()), int(shares.argmax())
+        return f"At {self.site}, {self.keys[key]!r} (position {key}) draws the most attention: {share:.0%}"
 
     def plot(self, heads: Sequence[int] | None = None) -> go.Figure:
         """A panel per head, over the tokens. Nothing is masked: a causal pattern shows its own zeros."""

@@ -111,19 +111,18 @@ class Effect(Result):
 
     def plot(self) -> go.Figure:
         table = self.table
-        bars = go.Bar(
+        colours = [
+            {"intact": theme.BLUE, "random": theme.GREY}.get(c, theme.VERMILION) for c in table.condition
+        ]
+        errors = {"array": table.high - table.score, "arrayminus": table.score - table.low}
+        points = go.Scatter(
             x=table.condition.map(theme.text),
             y=table.score,
-            error_y={
-                "array": table.high - table.score,
-                "arrayminus": table.score - table.low,
-                "thickness": 1.2,
-            },
-            marker_color=[
-                {"intact": theme.BLUE, "random": theme.GREY}.get(c, theme.VERMILION) for c in table.condition
-            ],
+            mode="markers",
+            marker={"color": colours, "size": 12 if len(table) <= 30 else 7},
+            error_y=errors | {"thickness": 1.2, "color": theme.GREY},
         )
-        figure = go.Figure(bars).update_xaxes(type="category")
+        figure = go.Figure(points).update_xaxes(type="category", range=[-0.5, len(table) - 0.5])
         theme.reference_line(figure, self["intact"], "intact")
         return theme.style(figure, theme.text(self.summary()), "condition", theme.text(self.metric))
 
@@ -147,7 +146,7 @@ def compare(
     meters = {condition: _Meter() for condition in everything}
     for rows in with_progress(batches(editor.model, feed, batch_size), edit, True):
         for condition, draws in everything.items():
-            measured = []
+            measured: list[Tensor] = []
             for draw in draws:
                 changes = {site: meters[condition].watch(change) for site, change in draw(rows).items()}
                 logits = editor.run(feed[rows], changes)

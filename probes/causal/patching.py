@@ -157,13 +157,13 @@ def patch_sweep(
         parts = []
         for rows in with_progress(batches(model, feed, batch_size), "patching", True):
             part = feed[rows]
-            rewinder = resuming.Rewinder(model, part, names) if skipping else None
+            rewinder = resuming.Rewinder(model, part, names, steps, batch_size) if skipping else None
             values, theirs = editor.observe(donor[rows])
             ours = rewinder.logits if rewinder else editor.run(part, {})
             ends = _pick(ours, output, part), _pick(theirs, output, donor[rows])
             score = _scorer(metric, None if targets is None else targets[rows], *ends, part)
             if rewinder:
-                patched = _by_rewinding(rewinder, part, values, steps, output, score)
+                patched = _by_rewinding(rewinder, part, values, output, score)
             else:
                 own = {site: (real[rows], step) for site, (real, step) in regions.items()}
                 patched = _by_hooks(editor, part, values, own, output, score, batch_size)
@@ -190,8 +190,8 @@ def _plan(
     size = 1 if by == "layer" else sizes.pop()
     steps, along_positions = list(range(size)), by in ("position", "prefix")
     if along_positions and positions is not None:
-        steps = editor.positions(next(iter(editor.sites)), positions, Feed(feed.main, None, {}))
-        steps = steps.any(0).nonzero()[:, 0].tolist()  # type: ignore[attr-defined]
+        marked = editor.positions(next(iter(editor.sites)), positions, Feed(feed.main, None, {}))
+        steps = marked.any(0).nonzero()[:, 0].tolist()
     regions = {}
     for site, example in editor.examples.items():
         everything = torch.arange(size, device=example.device)
@@ -268,24 +268,19 @@ def _by_hooks(
 
 
 def _by_rewinding(
-    rewinder: resuming.Rewinder,
-    feed: Feed,
-    values: dict[str, Tensor],
-    steps: list[int],
-    output: int | None,
-    score: Score,
+    rewinder: resuming.Rewinder, feed: Feed, values: dict[str, Tensor], output: int | None, score: Score
 ) -> Float[Tensor, "site step batch"]:
     """In a causal model, a patch changes only the later layers at the later positions."""
     last_only = output in (-1, feed.length - 1)
-    scores = []
-    with closing(rewinder.rerun(values, steps, last_only)) as reruns:
-        for position, later in zip(steps, reruns, strict=True):
-            for site in values:
-                logits = (
-                    later[site] if last_only else torch.cat([rewinder.logits[:, :position], later[site]], 1)
-                )
-                scores.append(score(_pick(logits, -1 if last_only else output, feed)))
-    return torch.stack(scores).view(len(steps), len(values), -1).transpose(0, 1)
+    scores: dict[str, list[Tensor]] = {site: [] for site in values}
+    with closing(rewinder.rerun(values, last_only)) as reruns:
+        for site, later in reruns:
+            if last_only:
+                logits = later[:, -1]
+            else:
+                logits = _pick(torch.cat([rewinder.logits[:, : -later.shape[1]], later], 1), output, feed)
+            scores[site].append(score(logits))
+    return torch.stack([torch.stack(own) for own in scores.values()])
 
 
 def _tabulate(

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from probes.hooks.recording import Recorder
-from probes.hooks.running import Feed
+from probes.hooks.running import Feed, default_batch_size
 from probes.hooks.sites import find_site, find_sites
 from probes.storage.fingerprint import has_user_hooks
 
@@ -49,30 +49,35 @@ def can_skip_positions(model: Any, feed: Feed, sites: Sequence[str]) -> bool:
 
 
 class Rewinder:
-    """One causal forward pass, which can be run again from any position with a patch at each site.
+    """One causal forward pass, to be run again from each position with a patch at each site.
 
-    All the sites' reruns share one pass: each joins the batch when the pass reaches its layer. The model
-    must have `new_cache()`, whose result has `before(position)` and each layer's keys and values in `layers`.
+    Reruns share passes: a few neighbouring positions go side by side, and each site's join the batch when
+    the pass reaches its layer. The model's `new_cache()` must give an object with `before(position)`, and
+    with each layer's keys and values in `layers`.
     """
 
-    def __init__(self, model: Any, feed: Feed, sites: Sequence[str]) -> None:
-        self.model, self.past = model, model.new_cache()
-        self.layers = {
-            site: layer_fed_by(site) or 0 for site in sorted(sites, key=lambda s: layer_fed_by(s) or 0)
-        }
+    def __init__(
+        self, model: Any, feed: Feed, sites: Sequence[str], positions: Sequence[int], batch_size: int | None
+    ) -> None:
+        self.model, self.positions, self.past = model, positions, model.new_cache()
+        layers = {site: layer_fed_by(site) or 0 for site in sites}
+        self.layers = dict(sorted(layers.items(), key=lambda item: item[1]))
+        room = 2 * (batch_size or default_batch_size(model, feed.length)) // (len(feed) * len(sites))
+        # Neighbours all start from the first of them, which wastes work; a GPU minds launches more.
+        self.together = max(1, min(room, len(positions), 4 if feed.main.is_cpu else room))
         self.streams: dict[str, Tensor] = {}
         with ExitStack() as stack:
             for site in sites:
                 stack.enter_context(find_site(model, site).attached(partial(self.streams.setdefault, site)))
             self.logits: Tensor = model(feed.main, past=self.past)
         for layer, cached in self.past.layers.items():
-            copies = sum(start <= layer for start in self.layers.values())
+            copies = self.together * sum(start <= layer for start in layers.values())
             self.past.layers[layer] = tuple(x.repeat(copies, 1, 1, 1) for x in cached)
 
     def rerun(
-        self, values: Mapping[str, Tensor], positions: Sequence[int], last_only: bool
-    ) -> Generator[dict[str, Tensor], None, None]:
-        """For each position, patched at each site with its `values`: the logits from that position on."""
+        self, values: Mapping[str, Tensor], last_only: bool
+    ) -> Generator[tuple[str, Tensor], None, None]:
+        """Each site with the final stretch of logits that its patch can change, position by position."""
         start = min(self.layers.values())
         joining: dict[int, list[Tensor]] = {}
 
@@ -85,15 +90,20 @@ class Rewinder:
             for layer in set(self.layers.values()) - {start}:
                 site = find_site(self.model, f"blocks.{layer - 1}.hook_resid_post")
                 stack.enter_context(site.attached(partial(join, layer)))
-            for position in positions:
+            for first in range(0, len(self.positions), self.together):
+                group = self.positions[first : first + self.together]
                 joining.clear()
                 for name, layer in self.layers.items():
-                    parts = [values[name][:, position, None], self.streams[name][:, position + 1 :]]
-                    joining.setdefault(layer, []).append(torch.cat(parts, 1))
-                stream, past = torch.cat(joining[start]), self.past.before(position)
+                    copies = self.streams[name][:, group[0] :].repeat(self.together, 1, 1, 1)
+                    for copy, position in zip(copies, group, strict=False):
+                        copy[:, position - group[0]] = values[name][:, position]
+                    joining.setdefault(layer, []).append(copies.flatten(0, 1))
                 with torch.inference_mode():
-                    logits = self.model(stream, start_at_layer=start, past=past)
-                yield dict(zip(self.layers, logits.chunk(len(self.layers)), strict=True))
+                    past = self.past.before(group[0])
+                    logits = self.model(torch.cat(joining[start]), start_at_layer=start, past=past)
+                by_site = logits.unflatten(0, (len(self.layers), self.together, -1))
+                for name, own in zip(self.layers, by_site, strict=True):
+                    yield from ((name, later) for later in own[: len(group)])
 
 
 @contextmanager

@@ -90,7 +90,9 @@ def swap_subspace(
 
             return changes
 
-        controls = [swap(random_subspace(*basis.shape, seed=s)) for s in control_seeds(seed, n_controls)]
+        controls = [
+            swap(random_subspace(len(basis), basis.shape[1], s)) for s in control_seeds(seed, n_controls)
+        ]
         targets = own_answers(editor, donor, batch_size) if targets is None else targets
         conditions = {"edited": [swap(basis)], "random": controls}
         title = f"Swapping a subspace of rank {len(basis)}"

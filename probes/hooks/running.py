@@ -99,12 +99,16 @@ def all_modules(model: nn.Module) -> list[nn.Module]:
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Eval mode without gradients; afterwards each submodule is back in the mode that it had."""
     training = [module for module in all_modules(model) if module.training]
+    fast_path = torch.backends.mha.get_fastpath_enabled()
     try:
         for module in training:
             module.training = False
+        # On its fast path, nn.TransformerEncoder hands nested tensors to the hooks.
+        torch.backends.mha.set_fastpath_enabled(False)
         with torch.no_grad():
             yield
     finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
         for module in training:
             module.training = True
 
@@ -117,6 +121,8 @@ def forward(model: nn.Module, feed: Feed) -> Any:
     if feed.mask is not None:
         if "attention_mask" in accepted:
             keywords["attention_mask"] = feed.mask.long()
+        elif "src_key_padding_mask" in accepted:
+            keywords["src_key_padding_mask"] = ~feed.mask
         elif "mask" in accepted:
             keywords["mask"] = feed.mask
     if "use_cache" in accepted:

@@ -1,9 +1,10 @@
 """Sites inside an attention module that has no hook points, found by watching its torch calls.
 
-This serves Hugging Face models, fused or eager, and any module that calls
+This serves Hugging Face models, fused or eager, `nn.MultiheadAttention`, and any module that calls
 `scaled_dot_product_attention` or multiplies a softmax by its values.
 """
 
+import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -24,11 +25,16 @@ class _Tap(TorchFunctionMode):
         self.where, self.function = where, function
         self.after_softmax = self.active = False
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is functional.scaled_dot_product_attention:
             with self:
                 return _explicit_attention(*args, **kwargs)
+        if func is functional.multi_head_attention_forward:
+            with torch._C.DisableTorchFunction():
+                weights = func(*args, **kwargs)[1] if kwargs["need_weights"] else None
+            with self:
+                return _opened(func)(*args, **kwargs | {"need_weights": False})[0], weights
         if func in _SOFTMAX and args and args[0].ndim == 4:
             self.after_softmax = True
             return self._visit(":pattern", func(self._visit(":scores", args[0]), *args[1:], **kwargs))
@@ -51,6 +57,12 @@ class _Tap(TorchFunctionMode):
         if self.active:
             self.active = False
             self.__exit__(None, None, None)
+
+
+def _opened(function: Any) -> Any:
+    """A copy of a torch function that runs its body, where the original hands itself to the mode whole."""
+    scope = function.__globals__ | {"has_torch_function": lambda _: False}
+    return types.FunctionType(function.__code__, scope, argdefs=function.__defaults__)
 
 
 def _explicit_attention(

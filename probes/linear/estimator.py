@@ -82,6 +82,9 @@ class ProbeClassifier(ClassifierMixin, BaseEstimator):
 class ProbeRegressor(RegressorMixin, BaseEstimator):
     """The regression of `linear_probe`: `Ridge(alpha)`, in torch."""
 
+    coef_: np.ndarray
+    intercept_: np.ndarray
+
     def __init__(self, alpha: float = 1.0, standardize: bool = False, device: str = "cpu") -> None:
         self.alpha, self.standardize, self.device = alpha, standardize, device
 

@@ -129,9 +129,12 @@ class ProbeTable(Result):
     def summary(self) -> str:
         label = self.table.label.iloc[0]
         rows = self.table[self.table.label == label]
-        scores = rows.groupby("site", sort=False).score.mean()
-        shown = _shown(scores.max(), rows.metric.iloc[0])
-        return f"{label} is read best from {scores.fillna(float('-inf')).idxmax()}, with {shown}"
+        means = rows.groupby("site", sort=False)[["score", *(c for c in CONTROLS if c in rows)]].mean()
+        site = means.score.fillna(float("-inf")).idxmax()
+        control = means.drop(columns="score").loc[site].max()
+        score, control = (_shown(value, rows.metric.iloc[0]) for value in (means.score[site], control))
+        where = "every site" if len(means) > 1 and means.score.nunique() == 1 else site
+        return f"The best probe for {label!r} reaches {score}, at {where}; the best control reaches {control}"
 
     def plot(self) -> go.Figure:
         """A panel per label: the score by site beside the controls, or by position with a line per site."""

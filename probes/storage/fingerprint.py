@@ -19,7 +19,7 @@ from probes.hooks.running import all_modules, device_of
 
 _PACKAGES = ("interpretability-workbench", "torch", "transformer-lens", "transformers")
 _PLAIN = (bool, int, float, str, bytes, type(None), slice, range, enum.Enum, torch.dtype, torch.device)
-_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, functools.partial)
+_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
 # These change from call to call without changing what the model computes.
 _BOOKKEEPING = {"training", "context_level", "is_caching", "name"}
 
@@ -31,7 +31,7 @@ def fingerprint(model: nn.Module, request: Any, key: str | None = None) -> str |
     """
     modules = all_modules(model)
     config = _config(model)
-    sources = [_sources(type(module)) for module in modules]
+    sources = [_sources(type(module)) for module in modules]  # type: ignore[arg-type]
     unknown = config is None or None in sources
     if (unknown and key is None) or device_of(model).type == "meta" or has_user_hooks(model):
         return None
@@ -61,7 +61,10 @@ def _state(module: nn.Module) -> list[Any]:
         for name, value in vars(module).items()
         if not name.startswith("_")
         and name not in _BOOKKEEPING
-        and (isinstance(value, (*_PLAIN, *_FUNCTIONS, tuple, Tensor)) or hasattr(value, "model_dump"))
+        and (
+            isinstance(value, (*_PLAIN, *_FUNCTIONS, functools.partial, tuple, Tensor))
+            or hasattr(value, "model_dump")
+        )
     }
     return [type(module).__qualname__, list(module._modules), module._parameters, module._buffers, settings]
 

@@ -28,6 +28,8 @@ from probes.storage.mapped import map_tensor
 
 FORMAT_VERSION = 1
 _MANIFEST = "manifest.json"
+# Every write looks at every entry.
+_MAX_ENTRIES = 1000
 # Only names of these forms are ever deleted, so a store can share a folder with other files.
 _ENTRY, _PARTIAL = re.compile(r"[0-9a-f]{40}"), re.compile(r"partial-[0-9a-f]{32}")
 
@@ -167,9 +169,9 @@ class Store:
                     shutil.rmtree(partial, ignore_errors=True)
                 lock.unlink(missing_ok=True)
         total = 0
-        for _, size, entry in self._by_last_use():
+        for count, (_, size, entry) in enumerate(self._by_last_use(), 1):
             total += size
-            if total > down_to:
+            if total > down_to or count >= _MAX_ENTRIES:
                 self._discard(entry)
 
     def _discard(self, entry: Path) -> None:

@@ -39,6 +39,8 @@ def _randomised(model):
 def _subject(kind):
     import transformer_lens
     import transformers
+    from transformer_lens.config import TransformerBridgeConfig
+    from transformer_lens.model_bridge import TransformerBridge
 
     upstream = SIZE | {"act_fn": "gelu", "d_mlp": 24, "device": "cpu"}
     if kind == "ours":
@@ -49,8 +51,8 @@ def _subject(kind):
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             return Subject(transformer_lens.HookedTransformer(upstream))
     if kind == "bridge":
-        config = transformer_lens.config.TransformerBridgeConfig(**upstream)
-        return Subject(transformer_lens.model_bridge.TransformerBridge.boot_native(config))
+        config = TransformerBridgeConfig(**upstream)
+        return Subject(TransformerBridge.boot_native(config))
     common = {
         "vocab_size": 7,
         "bos_token_id": 0,

@@ -110,6 +110,34 @@ def test_time_major_modules_come_out_batch_first(tokens, n_sequences):
     assert_close(found["head:input"], found["gru"])
 
 
+@pytest.mark.parametrize("batch_first", [True, False])
+def test_torchs_own_attention_shows_its_pattern_and_takes_edits(batch_first):
+    class Attend(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attention = nn.MultiheadAttention(8, 2, batch_first=batch_first)
+
+        def forward(self, x):
+            x = x if batch_first else x.transpose(0, 1)
+            return self.attention(x, x, x, average_attn_weights=False)
+
+    model, x = Attend().eval(), torch.randn(3, 5, 8)
+    output, weights = model(x)
+    found = capture(model, x, ["attention:pattern", "attention"])
+    assert_close(found["attention:pattern"], weights)
+    assert_close(found["attention"], output if batch_first else output.transpose(0, 1))
+    with probes.edit(model, "attention:z", torch.zeros_like):
+        assert not model(x)[0].any()
+
+
+def test_torchs_own_encoder_gets_the_mask():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2).eval()
+    x, mask = torch.randn(3, 5, 8), (torch.arange(5) < 3).expand(3, -1)
+    assert_close(capture(model, x, "layers.1", mask=mask)["layers.1"][:, :3], model(x[:, :3]))
+    table = probes.role_attention(model, x, roles=torch.arange(5), mask=mask).table
+    assert table.groupby(["site", "head"]).attention.sum().tolist() == pytest.approx([1] * 4)
+
+
 def test_the_steps_of_a_recurrence_become_positions(tokens):
     model = GRUConfig(d_vocab=7, d_model=5, device="cpu").build(0)
     states = capture(model, tokens, "layers.0.hook_state", batch_size=4)["layers.0.hook_state"]

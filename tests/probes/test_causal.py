@@ -50,7 +50,9 @@ def test_patching_a_whole_stream_gives_the_sources_logits(subject, tokens, other
 )
 def test_a_sweep_that_skips_work_equals_whole_passes(transformer, tokens, others, settings, output):
     model, sites = transformer(**settings), [POST, "blocks.1.hook_resid_post", PRE, "blocks.1.hook_resid_pre"]
-    found = probes.patch_sweep(model, tokens, others, sites, metric=first_logit, output=output, batch_size=7)
+    found = probes.patch_sweep(
+        model, tokens, others, sites, metric=first_logit, output=output, batch_size=7 if output else None
+    )
     for (number, site), position in itertools.product(enumerate(sites), range(6)):
         logits = patched_by_hand(model, tokens, others, site, (slice(None), position))
         assert_close(

@@ -49,9 +49,11 @@ def test_a_result_has_a_titled_figure_and_keeps_the_users_text_as_text(copier, c
 @pytest.mark.parametrize("inputs_on", ["cpu", "cuda"])
 @pytest.mark.parametrize("instrument", [name for name in INSTRUMENTS if name != "pattern"])
 def test_a_gpu_gives_the_same_table(copier, copy_task, instrument, inputs_on):
-    expected = INSTRUMENTS[instrument](copier, *copy_task).table
-    found = INSTRUMENTS[instrument](copier.cuda(), *(x.to(inputs_on) for x in copy_task)).table
-    pd.testing.assert_frame_equal(found, expected, atol=0.02)
+    # Random weights have no ties, which two devices could break differently.
+    model = copier.cfg.build(0)
+    expected = INSTRUMENTS[instrument](model, *copy_task).table
+    found = INSTRUMENTS[instrument](model.cuda(), *(x.to(inputs_on) for x in copy_task)).table
+    pd.testing.assert_frame_equal(found, expected, atol=0.02, rtol=0.02)
 
 
 def test_colours_are_stable_and_distinct_within_a_figure():

@@ -7,6 +7,7 @@ import transformer_lens
 from transformer_lens.config import TransformerBridgeConfig
 from transformer_lens.model_bridge import TransformerBridge
 
+import workbench as wb
 from workbench.errors import InputError
 from workbench.models.config import EncoderDecoderConfig, TransformerConfig
 from workbench.models.conversion import as_workbench, from_upstream, to_upstream
@@ -163,3 +164,9 @@ def test_the_check_on_logits_catches_what_the_config_does_not_show(target):
     upstream.add_hook("blocks.0.hook_attn_out", lambda activation, hook: activation * 0)
     with pytest.raises(InputError, match="logits differ"):
         from_upstream(upstream)
+
+
+def test_diagnose_names_the_algorithm_in_an_upstream_model():
+    parity = wb.automata.from_table([[0, 1], [1, 0]], start=0)
+    upstream = to_upstream(wb.automata.construct(parity, "scan", length=16))
+    assert wb.diagnose(upstream, wb.automata.Simulation(parity, length=16)).mechanism == "scan"
