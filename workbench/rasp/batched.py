@@ -12,7 +12,7 @@ from torch import Tensor
 from workbench.rasp.language import Aggregate, Attend, SOp, indices, tokens
 from workbench.rasp.layout import Head
 from workbench.rasp.tables import UNDEFINED, Tables
-from workbench.rasp.values import distinct, identity, is_number, mean, numbering
+from workbench.rasp.values import identity, is_number, mean, numbering
 
 Codes = Int[Tensor, "batch pos"]
 SMALLEST_GAP = 1e-13
@@ -27,8 +27,8 @@ class Trace:
 
 
 class Batched:
-    def __init__(self, tables: Tables, causal: bool) -> None:
-        self.tables, self.layout, self.causal = tables, tables.layout, causal
+    def __init__(self, tables: Tables) -> None:
+        self.tables, self.layout, self.causal = tables, tables.layout, tables.causal
         self._arrays: dict[Any, np.ndarray] = {**tables.selected, **tables.maps}  # type: ignore[dict-item]
         for op in self.layout.variables:
             if isinstance(op, Aggregate):
@@ -73,8 +73,7 @@ class Batched:
 
     def _mean_tables(self, op: Aggregate) -> dict[str, np.ndarray]:
         inputs, code_of = self.tables.values[op.values], numbering(self.tables.values[op])
-        means = distinct(mean([value]) for value in self.tables.values[op] if is_number(value))
-        means = tuple(value for value in means if identity(value) in code_of) or (0,)
+        means = self.tables.means[op] or (0,)
         points = np.array(means, dtype=float)
         if self.tables.widest[op] > 1 and (np.diff(points) < SMALLEST_GAP * np.abs(points).max()).any():
             raise self.tables.refusal(op, "two of its means are too close to tell apart in double precision")

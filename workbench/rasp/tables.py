@@ -1,27 +1,32 @@
 """Every value that each operation can take on a vocabulary, and the operations as tables over those values.
 
-The sets may hold values that no input produces, and never lack one that some input does.
+The sets may hold values that no input produces, and never lack one that some input does. Where a set grows
+large and the inputs are few, it is narrowed by running them all.
 """
 
+import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from contextlib import suppress
 from fractions import Fraction
+from functools import cached_property
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
 from workbench.errors import InputError
+from workbench.rasp.interpreter import Evaluation
 from workbench.rasp.language import Aggregate, Attend, Comparison, Map, SOp, combine, indices, tokens
 from workbench.rasp.layout import Clause, Layout
 from workbench.rasp.values import (
     distinct,
-    exact,
     identity,
     is_number,
     mean,
     numbering,
     plain,
+    possible_means,
     rounded,
     vocabulary,
 )
@@ -31,6 +36,8 @@ MAX_COMPARED_VALUES = 1024
 MAX_CASES = 100_000
 MAX_LENGTH = 512
 LARGEST_NUMBER = 1e100
+FEW_INPUTS = 6000
+LONGEST_TRIED = 12
 FOLDED_CASES = 20_000
 UNDEFINED = -1
 
@@ -43,10 +50,11 @@ class Tables:
     """A value's code is its place in `values[op]`, and -1 where the operation raises an error.
 
     `maps[op]` holds a map's codes, with an axis for each of `layout.sources[op]`. `selected[clause]` is
-    `[query code, key code]`. `widest[op]` bounds how many positions a row selects.
+    `[query code, key code]`. `widest[op]` bounds how many positions a row selects, and `means[op]` holds
+    those values of an aggregate that averaging can give.
     """
 
-    def __init__(self, program: SOp, vocab: Iterable[Any], max_length: int) -> None:
+    def __init__(self, program: SOp, vocab: Iterable[Any], max_length: int, causal: bool) -> None:
         if not isinstance(program, SOp):
             raise InputError(f"a RASP program is needed, not a {type(program).__name__}")
         if not isinstance(max_length, Integral) or not 1 <= max_length <= MAX_LENGTH:
@@ -54,14 +62,12 @@ class Tables:
                 f"max_length must be a whole number from 1 to {MAX_LENGTH}, not {max_length!r:.40}"
             )
         self.layout, self.vocab, self.max_length = Layout(program), vocabulary(vocab), int(max_length)
-        if len(self.vocab) > MAX_COMPARED_VALUES:
-            raise InputError(
-                f"the vocabulary has {len(self.vocab):,} tokens; the limit is {MAX_COMPARED_VALUES:,}"
-            )
+        self.causal = causal
         self.values: dict[SOp, tuple[Any, ...]] = {tokens: self.vocab, indices: tuple(range(max_length))}
         self.maps: dict[SOp, np.ndarray] = {}
         self.selected: dict[Clause, np.ndarray] = {}
         self.widest: dict[SOp, int] = {}
+        self.means: dict[SOp, tuple[int | float, ...]] = {}
         for op in self.layout.order:
             if isinstance(op, Map):
                 self._tabulate(op)
@@ -78,13 +84,32 @@ class Tables:
     def _too_many_values(self, op: SOp) -> Refused:
         return self.refusal(op, f"it can take more than {MAX_VALUES:,} values, which is the limit")
 
-    def _set_values(self, op: SOp, values: Iterable[Any]) -> None:
+    def _distinct(self, op: SOp, values: Iterable[Any]) -> tuple[Any, ...]:
         try:
-            self.values[op] = distinct(values)
+            return distinct(values)
         except TypeError as error:
             raise self.refusal(op, f"its values must be numbers, strings or tuples ({error})") from None
+
+    def _set_values(self, op: SOp, values: Iterable[Any]) -> None:
+        self.values[op] = self._distinct(op, values)
         if len(self.values[op]) > MAX_VALUES:
             raise self._too_many_values(op)
+
+    @cached_property
+    def _every_input(self) -> list[Evaluation]:
+        """Empty unless they are few."""
+        lengths = range(1, self.max_length + 1)
+        if self.max_length > LONGEST_TRIED or sum(len(self.vocab) ** n for n in lengths) > FEW_INPUTS:
+            return []
+        texts = (text for n in lengths for text in itertools.product(self.vocab, repeat=n))
+        return [Evaluation(text, self.causal) for text in texts]
+
+    def _occurring(self, op: SOp) -> dict[Hashable, Any]:
+        found: dict[Hashable, Any] = {}
+        for evaluation in self._every_input:
+            with suppress(InputError):
+                found |= {identity(value): value for value in evaluation.values(op)}
+        return found
 
     def _cases(self, ops: Iterable[SOp]) -> int:
         return math.prod(len(self.values[op]) for op in dict.fromkeys(ops))
@@ -118,6 +143,8 @@ class Tables:
                     failure = error
         if not results:
             raise self.refusal(op, f"it fails on every value ({failure})")
+        if len(self._distinct(op, results.values())) > MAX_COMPARED_VALUES and (seen := self._occurring(op)):
+            results = {number: value for number, value in results.items() if identity(value) in seen}
         self._set_values(op, results.values())
         code_of, codes = numbering(self.values[op]), np.full(len(rows), UNDEFINED)
         codes[list(results)] = [code_of[identity(value)] for value in results.values()]
@@ -134,8 +161,16 @@ class Tables:
         values = self.values[op.values]
         if any(is_number(value) and abs(value) > LARGEST_NUMBER for value in (*values, op.default)):
             raise self.refusal(op, f"it may average a number beyond {LARGEST_NUMBER:g}, which is the limit")
-        means = self._means(op, [exact(value) for value in values if is_number(value)])
-        self._set_values(op, [*(mean([value]) for value in values), *means, op.default])
+        alone = self._distinct(op, [*(mean([value]) for value in values), op.default])
+        means = possible_means([value for value in values if is_number(value)], self.widest[op], MAX_VALUES)
+        if (means is None or len(means) > MAX_COMPARED_VALUES) and (seen := self._occurring(op)):
+            # A default such as 1.0 or False occurs too, but a mean that is whole is always an int.
+            numbers = filter(is_number, (*alone, *seen.values()))
+            means = [value for value in numbers if identity(value) == identity(rounded(Fraction(value)))]
+        if means is None:
+            raise self._too_many_values(op)
+        self.means[op] = distinct(means)
+        self._set_values(op, [*alone, *means])
 
     def _select(self, op: Attend, clause: Clause) -> np.ndarray:
         for side in (clause.keys, clause.queries):
@@ -174,19 +209,3 @@ class Tables:
         ):
             return int(self.selected[clause][:, self.maps[clause.keys]].sum(1).max())
         return self.max_length
-
-    def _means(self, op: Aggregate, numbers: Sequence[Fraction]) -> list[int | float]:
-        """The mean of every multiset of the numbers that a row can select."""
-        unit = math.lcm(*(number.denominator for number in numbers))
-        steps, sums = {int(number * unit) for number in numbers}, {0}
-        means: set[Fraction] = set()
-        for count in range(1, self.widest[op] + 1):
-            previous, sums = sums, set()
-            for step in steps:
-                sums.update(total + step for total in previous)
-                if len(sums) > MAX_VALUES:
-                    raise self._too_many_values(op)
-            means.update(Fraction(total, count * unit) for total in sums)
-            if len(means) > MAX_VALUES:
-                raise self._too_many_values(op)
-        return [rounded(value) for value in means]

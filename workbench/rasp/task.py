@@ -64,7 +64,7 @@ def _evaluator(
     program: SOp, symbols: tuple[Any, ...], spelling: str, max_length: int, causal: bool
 ) -> Batched:
     """Cached, since training varies the length often. `spelling` keeps the symbols 1 and 1.0 apart."""
-    return Batched(Tables(program, symbols, max_length), causal)
+    return Batched(Tables(program, symbols, max_length, causal))
 
 
 class Rasp(Task):
@@ -209,11 +209,12 @@ class Rasp(Task):
 
     def default_model(self) -> dict[str, Any]:
         layout = self.definition.layout
-        sizes = {"n_layers": layout.n_layers, "n_heads": max(1, layout.n_heads), "d_model": 64, "d_mlp": 128}
+        sizes = {"n_layers": layout.n_layers, "n_heads": max(1, layout.n_heads), "d_model": 32, "d_mlp": 64}
         return {"kind": "transformer", "causal": self.causal, **sizes}
 
     def default_recipe(self) -> dict[str, Any]:
-        return {"steps": 4000, "batch_size": 128, "curriculum": "none", "optimizer": "muon"}
+        rates = {"optimizer": "muon", "muon_lr": 0.02, "lr": 0.01, "warmup": 50}
+        return {"steps": max(1200, 150 * self.length), "curriculum": "none", **rates}
 
     def forward(
         self, model: nn.Module, batch: Batch

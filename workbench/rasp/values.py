@@ -1,7 +1,7 @@
 """What a program's values are: when two are the same, and what their mean is."""
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence, Sized
 from fractions import Fraction
 from functools import lru_cache
 from numbers import Rational, Real
@@ -11,8 +11,9 @@ import numpy as np
 
 from workbench.errors import InputError
 
+MAX_TOKENS = 1024
 LARGEST_DENOMINATOR = 10**6
-ROUNDING_ERROR = 1e-14
+ROUNDING_ERROR = 2e-15
 
 
 def plain(value: Any) -> Any:
@@ -37,12 +38,14 @@ def is_number(value: Any) -> bool:
 
 @lru_cache(maxsize=2**16, typed=True)
 def exact(number: Any) -> Fraction:
-    """A number as a fraction. A float within rounding error of a simple fraction is that fraction."""
-    fraction = Fraction(number)
+    """A number as a fraction: a simple one within rounding error of it, or else its decimal digits."""
     if isinstance(number, Rational):
-        return fraction
-    simple = fraction.limit_denominator(LARGEST_DENOMINATOR)
-    return simple if math.isclose(simple, number, rel_tol=ROUNDING_ERROR) else fraction
+        return Fraction(number)
+    decimal = Fraction(repr(float(number)))
+    # Large floats are so far apart that fractions with large denominators would fit them by chance.
+    largest = int(LARGEST_DENOMINATOR / max(1, abs(number)) ** 0.5)
+    simple = decimal.limit_denominator(largest) if largest else decimal
+    return simple if math.isclose(simple, number, rel_tol=ROUNDING_ERROR) else decimal
 
 
 def rounded(fraction: Fraction) -> int | float:
@@ -59,6 +62,23 @@ def mean(values: Sequence[Any]) -> Any:
     return values[0]
 
 
+def possible_means(numbers: Sequence[Any], most: int, limit: int) -> list[int | float] | None:
+    """The mean of every multiset of up to `most` of the numbers; None if there are more than `limit`."""
+    unit = math.lcm(*(exact(number).denominator for number in numbers))
+    steps, sums = {int(exact(number) * unit) for number in numbers}, {0}
+    means: set[Fraction] = set()
+    for count in range(1, most + 1):
+        previous, sums = sums, set()
+        for step in steps:
+            sums.update(total + step for total in previous)
+            if len(sums) > limit:
+                return None
+        means.update(Fraction(total, count * unit) for total in sums)
+        if len(means) > limit:
+            return None
+    return [rounded(value) for value in means]
+
+
 def distinct(values: Iterable[Any]) -> tuple[Any, ...]:
     """Each value once: the others in order of appearance, then the numbers in rising order."""
     unique = {identity(value): value for value in values}.values()
@@ -73,6 +93,8 @@ def vocabulary(tokens: Iterable[Any]) -> tuple[Any, ...]:
     """The distinct tokens, in the order given. A set has no order, so it is sorted."""
     if not isinstance(tokens, Iterable):
         raise InputError(f"the vocabulary must be a string or a list of tokens, not {tokens!r:.40}")
+    if isinstance(tokens, Sized) and len(tokens) > MAX_TOKENS:
+        raise InputError(f"the vocabulary has {len(tokens):,} tokens; the limit is {MAX_TOKENS:,}")
     listed = sorted(tokens, key=repr) if isinstance(tokens, set | frozenset) else as_sequence(tokens)
     try:
         unique = tuple({identity(token): token for token in map(plain, listed)}.values())

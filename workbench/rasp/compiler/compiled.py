@@ -28,11 +28,11 @@ class Compiled:
     `model.subspaces` says where each variable is in the residual stream.
     """
 
-    def __init__(self, tables: Tables, causal: bool, device: Device) -> None:
+    def __init__(self, tables: Tables, device: Device) -> None:
         assembly = Assembly(tables)
-        self.program, self.causal = tables.layout.program, causal
+        self.program, self.causal = tables.layout.program, tables.causal
         self.vocab, self.max_length, self.classes = tables.vocab, tables.max_length, tables.classes
-        self.model = assembly.model(causal, device).eval()
+        self.model = assembly.model(device).eval()
         self._tables, self._numbers = tables, numbering(tables.vocab)
         self._codes = {op: assembly.clean.get(op) or assembly.raw[op] for op in tables.layout.variables}
         self._written_by_heads = {op: code.encoding for op, code in assembly.raw.items()}
@@ -141,8 +141,8 @@ def compile(
 
     If that cannot be done exactly, `Refused` names the operation and the reason.
     """
-    tables = Tables(program, vocab, max_length)
-    compiled = Compiled(tables, causal, device)
+    tables = Tables(program, vocab, max_length, causal)
+    compiled = Compiled(tables, device)
     _spot_check(compiled, tables)
     return compiled
 

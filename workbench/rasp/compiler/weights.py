@@ -13,7 +13,7 @@ from workbench.rasp.compiler.lookup import TOLERANCE, staircases
 from workbench.rasp.language import Aggregate, Attend, SOp, indices, tokens
 from workbench.rasp.layout import Head
 from workbench.rasp.tables import Tables
-from workbench.rasp.values import identity, is_number, mean, numbering
+from workbench.rasp.values import identity, mean, numbering
 
 MAX_WEIGHTS = 60_000_000
 ONE_HOT_VALUES = 128
@@ -48,12 +48,14 @@ class Assembly:
                 elif self.layout.stage[op] == stage and self._is_cleaned(op):
                     self._look_up(op)
 
-    def model(self, causal: bool, device: Device) -> HookedTransformer:
+    def model(self, device: Device) -> HookedTransformer:
         output = self.clean[self.layout.program]
         # For a numbered output x, the logit of class c is −(x − c)², less the x² that all classes share.
         numbered = output.scalar * (2 * output.point_of) - output.point_of**2
         logits = output.gates if output.encoding == "one-hot" else numbered
-        return self.builder.build(CONFIDENCE * logits, causal=causal, dtype="float64", device=str(device))
+        return self.builder.build(
+            CONFIDENCE * logits, causal=self.tables.causal, dtype="float64", device=str(device)
+        )
 
     def _is_cleaned(self, op: SOp) -> bool:
         return op in self.layout.kept or self._is_one_hot(op)
@@ -132,10 +134,9 @@ class Assembly:
 
     def _spelling(self, op: Aggregate) -> tuple[np.ndarray, np.ndarray]:
         """Each result's gate and point. Numbers that may be averaged share a gate; the rest do not."""
-        numbers = {mean([value]) for value in self.tables.values[op.values] if is_number(value)}
-        mixes = len(numbers) > 1 and self.tables.widest[op] > 1
-        results = self.tables.values[op]
-        on_line = np.array([mixes and is_number(v) and identity(mean([v])) == identity(v) for v in results])
+        results, means = self.tables.values[op], numbering(self.tables.means[op])
+        mixes = len(means) > 1 and self.tables.widest[op] > 1
+        on_line = np.array([mixes and identity(value) in means for value in results])
         gate_of = np.unique(np.where(on_line, -1, np.arange(len(results))), return_inverse=True)[1]
         return gate_of, np.array([float(v) if on else 0.0 for v, on in zip(results, on_line, strict=True)])
 
