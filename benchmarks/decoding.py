@@ -25,7 +25,7 @@ TOKENS = 500
 
 def comparisons(device: torch.device) -> Iterator[Comparison]:
     machine = turing.load("bb4")
-    for window, reach in ((16, 2.0), (256, 5.0)):
+    for window, reach in ((16, 3.0), (256, 8.0)):
         model = turing.construct(machine, window, device=device)
         prompt = turing.trace(machine, space=window, stage="queue").tokens[None, :window].to(device)
         ours, peer = partial(generate, model, prompt, TOKENS), partial(by_forward_pass, model, prompt)
