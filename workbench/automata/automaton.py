@@ -103,9 +103,11 @@ class Automaton(Settings):
 
     def starting_at(self, state: int | str) -> Self:
         """The same automaton with another start state, given by name or number."""
-        if isinstance(state, str) and state not in self.states:
+        if isinstance(state, str) and state in self.states:
+            return self.replace(start=self.states.index(state))
+        if isinstance(state, str) and not state.isdecimal():
             raise unknown("state", state, self.states)
-        return self.replace(start=self.states.index(state) if isinstance(state, str) else state)
+        return self.replace(start=state)
 
     def plot(self) -> "go.Figure":
         """Draw the state graph."""
@@ -168,7 +170,8 @@ def from_table(
     missing = sum(target is None for row in rows for target in row)
     filled = [[number if target is None else target for target in row] for number, row in enumerate(rows)]
     # Checked before the sink exists, so that a number one too large is not taken for it.
-    automaton = Automaton(table=filled, states=names, symbols=letters, **details).starting_at(start)
+    details |= {"table": filled, "states": names, "symbols": letters}
+    automaton = Automaton(**details).starting_at(start)
     if missing:
         automaton = _with_sink(automaton, rows, missing)
     for notice in automaton.notices:

@@ -90,6 +90,10 @@ def test_bad_names(name, cause):
         load(name)
 
 
+def test_the_start_goes_by_name_and_then_by_number():
+    assert [load("S3", start).start for start in ("120", "2", 5)] == [3, 2, 5]
+
+
 def test_an_automaton_survives_json():
     for name in ("dyck", "flipflop", "grid3"):
         assert Automaton(**json.loads(load(name).model_dump_json())) == load(name)

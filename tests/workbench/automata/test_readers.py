@@ -58,6 +58,8 @@ SAVED = {
     "title and semicolons": lambda text: "Turnstile, second try\n" + text.replace(",", ";"),
     "empty rows": lambda text: text.replace("\n", "\n,,\n\n"),
     "empty columns": lambda text: "".join(f",{line},\n" for line in text.splitlines()),
+    "reordered": lambda text: re.sub(r"(?m)^(\w+),(.*)$", r"\2,\1", text),
+    "notes column": lambda text: text.replace("\n", ",checked\n").replace("checked", "Notes", 1),
     "footnote": lambda text: text + "\nExported on Monday\n",
 }
 
@@ -76,6 +78,11 @@ def test_long_columns_go_by_name_and_cells_stay_text(read):
 def test_numbered_states_and_symbols_keep_their_numbers(read):
     automaton = read("from,input,to\n1,1,0\n1,0,1\n0,1,1\n0,0,0\n")
     assert (automaton.table, automaton.start) == (load("parity").table, 1)
+
+
+def test_whole_numbers_from_a_data_frame_with_gaps(read):
+    for text in ("state,a,b\n0,1.0,1\n1,,0\n", "from,input,to\n0,a,1.0\n0,b,1.0\n1,a,\n1,b,0.0\n"):
+        assert read(text).table == ((1, 1), (2, 0), (2, 2))
 
 
 def test_the_start_is_marked_given_or_announced(read):

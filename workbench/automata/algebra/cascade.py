@@ -109,7 +109,7 @@ class Cascade:
         for level in self.levels:
             if level.start_context != start or not steps <= level.inputs.keys():
                 return False
-            out = level.outputs.get
+            out: Any = level.outputs.get
             steps = {(out((s[0], old)), s[1], out((s[2], new))) for s, old, new in level.transitions()}
             start = out((start, level.start))
         moves = {(q, token, to) for q, row in enumerate(self.automaton.table) for token, to in enumerate(row)}

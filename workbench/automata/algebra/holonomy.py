@@ -112,8 +112,8 @@ class _Draft:
     def numbered(self) -> tuple[Level, ...]:
         """The levels with numbers for their contexts. The last contexts are single states."""
         if not self.levels:
-            inputs = {(0, token, 0): KEEP for token in range(self.n_symbols)}
-            return (Level("memory", (1,), (0,), 0, inputs, {(0, (0,)): self.start[0]}),)
+            idle = {(0, token, 0): KEEP for token in range(self.n_symbols)}
+            return (Level("memory", (1,), (0,), 0, idle, {(0, (0,)): self.start[0]}),)
         levels, number = [], {self.levels[0].start_context: 0}
         for level in self.levels:
             contexts: list[Any] = sorted(set(level.outputs.values()))

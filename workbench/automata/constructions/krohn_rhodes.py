@@ -6,6 +6,7 @@ fetches the previous position, and the MLP looks up the next level's context and
 """
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -66,6 +67,10 @@ def _input_code(level: Level, given: Values) -> list[int]:
     return [int(given == KEEP), *bits(value, n_bits(level.n_states)).tolist()]
 
 
+def _residues(modulus: int, totals: Int[np.ndarray, " total"]) -> np.ndarray:
+    return np.asarray(totals[:, None] % modulus == np.arange(modulus))
+
+
 def _state_code(level: Level, state: Values) -> list[int]:
     return [bit for value, size in zip(state, level.sizes, strict=True) for bit in bits(value, n_bits(size))]
 
@@ -119,7 +124,7 @@ class _Compiler:
                     self.gathered[part],
                     int(low),
                     int(high),
-                    lambda total, m=size: np.eye(m)[total % m],
+                    partial(_residues, size),
                 )
                 for part, (size, (low, high)) in enumerate(
                     zip(level.sizes, self._totals(number), strict=True)

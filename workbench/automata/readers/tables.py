@@ -23,6 +23,8 @@ _FLAGS = {
 }
 _YES, _NO = {"1", "true", "yes", "y", "x", "*", "✓"}, {"0", "false", "no", "n", "", "-"}
 _NO_MOVE = {"", "-", "–", "—", "∅", "{}"}
+_NOTES = ("note", "notes", "comment", "comments", "description", "remark", "remarks")
+_STATE_HEADER = re.compile(r"(?i)(current.?)?states?")
 _MARKS = re.compile(r"(?:(?:->|→|=>|>|\*)\s*)*")
 
 
@@ -87,7 +89,7 @@ def _wide_header(rows: list[Row]) -> int:
     """The header's place, below any titles and notes."""
     widest = max(_width(cells) for _, cells in rows[1:] or rows)
     full = [place for place, (_, cells) in enumerate(rows) if _width(cells) >= max(2, widest)]
-    named = [place for place in full[:10] if re.fullmatch(r"(?i)(current.?)?states?", rows[place][1][0])]
+    named = [place for place in full[:10] if any(map(_STATE_HEADER.fullmatch, rows[place][1]))]
     return (named or full)[0]
 
 
@@ -136,6 +138,9 @@ def _read_long(header: list[str], body: list[Row]) -> Sketch:
 
 
 def _read_wide(header: list[str], body: list[Row]) -> Sketch:
+    first = next((column for column, cell in enumerate(header) if _STATE_HEADER.fullmatch(cell)), 0)
+    order = [first, *(c for c, cell in enumerate(header) if c != first and cell.lower() not in _NOTES)]
+    header, body = [header[c] for c in order], [(line, [cells[c] for c in order]) for line, cells in body]
     sketch, flags = Sketch(), _flag_columns(header, body, {0})
     names = {_MARKS.sub("", cells[0], count=1) for _, cells in body}
     for column in flags.values():
@@ -178,6 +183,9 @@ def _targets(cell: str, sketch: Sketch) -> list[str]:
     """A cell names one state, none, or several, as in `{q0, q1}`."""
     if cell in sketch.states:
         return [cell]
+    # pandas writes whole numbers this way in a column that has gaps.
+    if cell.endswith(".0") and cell[:-2] in sketch.states:
+        return [cell[:-2]]
     if cell in _NO_MOVE:
         return []
     return split_list(cell[1:-1] if cell.startswith("{") and cell.endswith("}") else cell)
