@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import networkx as nx
 import numpy as np
-from scipy.spatial.distance import pdist
+from scipy.spatial.distance import cdist, pdist
 
 from probes import theme
 from workbench.automata.automaton import Automaton
@@ -13,6 +13,8 @@ from workbench.errors import InputError
 
 MAX_DRAWN_STATES, MAX_DRAWN_ARROWS = 128, 600
 _ROUND = np.stack([np.cos(np.linspace(0, 2 * np.pi, 33)), np.sin(np.linspace(0, 2 * np.pi, 33))], 1)
+# Where the start arrow may come from, the left first.
+_HEADINGS = -_ROUND[:-1:2]
 _LARGEST = 1500
 
 
@@ -43,14 +45,16 @@ def state_scene(automaton: Automaton) -> Scene:
             points, side = _curve(places[source], places[target], others, radius, (target, source) in arrows)
         text = texts[source, target]
         scene.arrow(points, colour)
-        x, y = points[len(points) // 2] + side * [6 + len(text) * LETTER_WIDTH / 2, 10]
+        x, y = points[len(points) // 2] + side * (4 + abs(side) @ [len(text) * LETTER_WIDTH / 2, 7])
         scene.label(x, y, text, colour)
     for state, place in places.items():
         scene.line(place + radius * _ROUND, fill="#F3F6F9")
         if state in (automaton.accepting or ()):
             scene.line(place + (radius - 3.5) * _ROUND)
         scene.label(place[0], place[1], names[state])
-    scene.arrow(places[automaton.start] + np.outer([radius + 26, radius], [-0.8, 0.6]))
+    start, drawn = places[automaton.start], np.vstack([points for points, _, _ in scene.lines])
+    room = cdist(start + (radius + 20) * _HEADINGS, drawn).min(1)
+    scene.arrow(start + np.outer([radius + 26, radius], _HEADINGS[room.clip(max=18).argmax()]))
     return scene
 
 
