@@ -61,8 +61,9 @@ class Diagnosis(Result):
 
 def diagnose(model: nn.Module, task: Task) -> Diagnosis:
     evidence = decompose(model, task)
-    enough = evidence.table[evidence.table["substitution_accuracy"] >= SUFFICIENT]
-    mechanism = enough.loc[enough["n_parameters"].idxmin(), "scheme"] if len(enough) else UNDETERMINED
+    # Where most sequences have one length, counting from either end nearly works: the better fit wins.
+    ranked = evidence.table.sort_values(["n_parameters", "error"])
+    mechanism = next(iter(ranked["scheme"][ranked["substitution_accuracy"] >= SUFFICIENT]), UNDETERMINED)
     return Diagnosis(mechanism, evidence, Bottleneck.of(model), task.length)
 
 

@@ -20,8 +20,10 @@ _LATENTS = {"left-to-right": "from_start", "right-to-left": "from_end"}
 
 @dataclass(frozen=True, eq=False)
 class Redrawing(Result):
-    """One sequence's states, raw and unbound. `accuracy` is how often unbinding a role of a test
-    sequence's final state gives the right digit."""
+    """One sequence's states, raw and unbound, with each role scaled so that its true digit averages one.
+
+    `accuracy` is how often unbinding a role of a test sequence's final state gives the right digit.
+    """
 
     scheme: str
     accuracy: float
@@ -44,13 +46,24 @@ class Redrawing(Result):
         scale = {"zmin": -1, "zmax": 1, "colorscale": theme.DIVERGING, "y": read}
         figure.add_heatmap(z=self.states.numpy(), showscale=False, row=1, col=1, **scale)
         figure.add_heatmap(z=self.unbound.flatten(1).numpy(), row=2, col=1, **scale)
+        cells = [
+            (DIGITS * (place if self.scheme == "left-to-right" else end - place) + digit, prefix)
+            for end, prefix in enumerate(read)
+            for place, digit in enumerate(self.digits[: end + 1])
+        ]
+        x, y = zip(*cells, strict=True)
+        dots = {"size": 5, "color": "white", "line": {"color": theme.INK, "width": 1}}
+        figure.add_scatter(
+            x=x, y=y, mode="markers", marker=dots, showlegend=False, hoverinfo="skip", row=2, col=1
+        )
         roles = range(self.unbound.shape[1])
         for role in roles[1:]:
             figure.add_vline(DIGITS * role - 0.5, line={"color": theme.GREY, "width": 1}, row=2, col=1)
         ticks = [DIGITS * role + (DIGITS - 1) / 2 for role in roles]
+        figure.update_xaxes(range=[-0.5, DIGITS * len(roles) - 0.5], row=2, col=1)
         figure.update_xaxes(tickvals=ticks, ticktext=[f"role {role}" for role in roles], row=2, col=1)
         figure.update_xaxes(title="the GRU's own units", row=1, col=1)
-        figure.update_yaxes(type="category", autorange="reversed", showgrid=False)
+        figure.update_yaxes(type="category", range=[len(read) - 0.5, -0.5], showgrid=False)
         return theme.style(figure, self.summary(), "digits 0 to 9 in each role", "input so far", height=520)
 
 
@@ -60,9 +73,13 @@ def redraw(model: nn.Module, task: Task, text: str | None = None) -> Redrawing:
     fit = min(fit_states(trial, list(_LATENTS)), key=lambda fit: fit.error)
     test = trial.task.sequences("test", TEST_SEQUENCES).to(trial.tokens.device)
     roles = test.latents[_LATENTS[fit.scheme]]
-    found = fit.unbind(trial.states[trial.held_out, -1]).argmax(-1).gather(1, roles.clamp(min=0))
-    accuracy = float((found == test.tokens)[roles >= 0].float().mean())
-    tokens = test.tokens[(roles >= 0).sum(1).argmax()] if text is None else task.encode([text]).tokens[0]
+    real, final = roles >= 0, fit.unbind(trial.states[trial.held_out, -1])
+    strengths, digits = final[real.nonzero()[:, 0], roles[real]], test.tokens[real]
+    accuracy = float((strengths.argmax(-1) == digits).double().mean())
+    # Unbinding hedges towards zero where it is unsure, which would leave the later roles too faint to see.
+    true = strengths.gather(1, digits[:, None])[:, 0]
+    gain = torch.stack([true[roles[real] == role].mean() for role in fit.roles]).cpu()
+    tokens = test.tokens[real.sum(1).argmax()] if text is None else task.encode([text]).tokens[0]
     with torch.no_grad():
         states = trial.gru.states(tokens[None])[0].cpu()
-    return Redrawing(fit.scheme, accuracy, tuple(tokens.tolist()), states, fit.unbind(states))
+    return Redrawing(fit.scheme, accuracy, tuple(tokens.tolist()), states, fit.unbind(states) / gain[:, None])

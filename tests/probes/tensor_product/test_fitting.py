@@ -60,7 +60,10 @@ def noisy(vectors, share):
     return vectors + noise * (vectors.var(0).mean() * share / (1 - share)).sqrt()
 
 
-@pytest.mark.parametrize("scheme", ROLE_SCHEMES)
+@pytest.mark.parametrize(
+    "scheme",
+    [pytest.param(name, marks=() if name == "multiplied" else pytest.mark.slow) for name in ROLE_SCHEMES],
+)
 def test_picks_the_planted_scheme(scheme):
     rows = [list(row) for row in dict.fromkeys(map(tuple, sequences()))]
     comparison = compare_role_schemes(planted(scheme, rows), rows, d_role=[WIDTH, 20])

@@ -9,14 +9,13 @@ from plotly.subplots import make_subplots
 
 from probes import theme
 
-SHORT_NAMES = {"recursive-left-to-right": "recursive l-to-r", "recursive-right-to-left": "recursive r-to-l"}
+_SHORT_NAMES = {"recursive-left-to-right": "recursive l-to-r", "recursive-right-to-left": "recursive r-to-l"}
 SCHEME_COLOURS = {
     "left-to-right": theme.SKY,
     "right-to-left": theme.VERMILION,
     "bidirectional": theme.INDIGO,
     "bag-of-words": theme.GREY,
 }
-TASK_COLOURS = {"copy": theme.SKY, "reverse": theme.VERMILION}
 _COLUMNS = 2
 
 
@@ -33,7 +32,7 @@ def beside_published(table: pd.DataFrame, title: str) -> go.Figure:
         rows, _COLUMNS, subplot_titles=list(panels), shared_yaxes=True, vertical_spacing=0.24 / rows
     )
     for number, panel in enumerate(panels.values()):
-        shared = {"y": panel["scheme"].replace(SHORT_NAMES), "showlegend": number == 0}
+        shared = {"y": panel["scheme"].replace(_SHORT_NAMES), "showlegend": number == 0}
         shared |= {"row": number // _COLUMNS + 1, "col": number % _COLUMNS + 1}
         figure.add_bar(
             x=panel["substitution_accuracy"],
@@ -47,16 +46,6 @@ def beside_published(table: pd.DataFrame, title: str) -> go.Figure:
     figure.update_xaxes(range=[-0.02, 1.03], tickformat=".0%", showgrid=True)
     figure.update_yaxes(autorange="reversed", showgrid=False).update_annotations(font_size=14)
     return theme.style(figure, title, "substitution accuracy", "role scheme", height=130 + 260 * rows)
-
-
-def by_width(table: pd.DataFrame, title: str) -> go.Figure:
-    figure = go.Figure()
-    for task, rows in table.groupby("task", sort=False):
-        figure.add_scatter(
-            x=rows["d_role"], y=rows["substitution_accuracy"], name=task, line_color=TASK_COLOURS[task]
-        )
-    figure.update_xaxes(dtick=1).update_yaxes(range=[0, 1.04], tickformat=".0%")
-    return theme.style(figure, title, "side of the matrices L, u and R", "substitution accuracy", height=380)
 
 
 def percentages(table: pd.DataFrame) -> pd.DataFrame:

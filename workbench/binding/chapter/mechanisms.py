@@ -111,7 +111,7 @@ def surgery(runs: Mapping[str, Run]) -> Section:
     lowest = min(result.success for result in results.values())
     plot = theme.style(
         accuracy_bars(table, "task", "edit", {RANDOM: theme.GREY}),
-        f"Swapping a filler in the final state succeeds {lowest:.0%} of the time or more on every task",
+        f"Swapping a filler in the final state succeeds {lowest:.1%} of the time or more on every task",
         "task",
         "edits that succeed",
     )

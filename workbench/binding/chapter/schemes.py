@@ -3,14 +3,16 @@
 from collections.abc import Mapping
 
 import pandas as pd
+import torch
 
 from probes.tensor_product.comparison import SchemeComparison
+from probes.tensor_product.fitting import compare_role_schemes
 from workbench.binding.chapter import published
-from workbench.binding.chapter.figures import beside_published, by_width, percentages, stacked
+from workbench.binding.chapter.figures import beside_published, percentages, stacked
 from workbench.binding.construction import construct
 from workbench.binding.decomposition import decompose
 from workbench.binding.one_hot import redraw
-from workbench.binding.trial import FITTED_SEQUENCES, TEST_SEQUENCES
+from workbench.binding.trial import FITTED_SEQUENCES, TEST_SEQUENCES, Trial
 from workbench.findings import Check, Figure, Finding, Section, Table
 from workbench.task import accuracy
 from workbench.training.runs import Run
@@ -34,25 +36,28 @@ def _substitution(table: pd.DataFrame) -> dict[tuple[str, str], float]:
 
 
 def calibration(runs: Mapping[str, Run]) -> Section:
-    rows = []
-    for name, planted in ORDERED.items():
-        task = runs[name].task
-        models = {"constructed": construct(task), "untrained": runs[name].model.cfg.build(seed=0)}
-        for origin, model in models.items():
-            comparison = decompose(model, task, PLAIN_SCHEMES)
-            best = comparison.best or comparison["bag-of-words"]
-            rows.append(
-                (f"{origin} {name}", best.scheme, 1 - best.error, best.substitution_accuracy, planted)
-            )
-    columns = ["model", "simplest fit", "variance explained", "substitution accuracy", "planted"]
-    table = pd.DataFrame(rows, columns=columns)
-    built = table["model"].str.startswith("constructed")
+    task, trial = runs["copy"].task, Trial.of(runs["copy"].model, runs["copy"].task)
+    built = {name: decompose(construct(runs[name].task), runs[name].task, PLAIN_SCHEMES) for name in ORDERED}
+    order = torch.randperm(len(trial.tokens), generator=torch.Generator().manual_seed(0))
+    shuffled = compare_role_schemes(
+        trial.states[order, -1], trial.tokens, PLAIN_SCHEMES, mask=trial.mask, held_out=trial.held_out
+    )
+    cases = {f"constructed {name}": comparison for name, comparison in built.items()}
+    cases["untrained"] = decompose(runs["copy"].model.cfg.build(seed=0), task, PLAIN_SCHEMES)
+    cases["trained, shuffled across sequences"] = shuffled
+    table = pd.DataFrame(
+        [
+            (name, c.best.scheme if c.best else "none", 1 - c.table["error"].min())
+            for name, c in cases.items()
+        ],
+        columns=["states", "simplest fit", "most variance explained"],
+    )
+    picked = table["simplest fit"][: len(ORDERED)] == list(ORDERED.values())
+    planted = min(built[name][scheme].substitution_accuracy or 0 for name, scheme in ORDERED.items())
     checks = (
-        Check(
-            "Planted schemes picked", (table["simplest fit"] == table["planted"])[built].mean(), "≥", 1, ".0%"
-        ),
-        Check("Lowest substitution, constructed", table["substitution accuracy"][built].min(), "≥", 0.99),
-        Check("Highest substitution, untrained", table["substitution accuracy"][~built].max(), "<", 0.01),
+        Check("Planted schemes picked", picked.mean(), "≥", 1, ".0%"),
+        Check("Their substitution accuracy", planted, "≥", 0.99),
+        Check("Variance explained, shuffled", 1 - shuffled.table["error"].min(), "<", 0.01),
     )
     worst = min(accuracy(run.model, run.task, 5000, whole=True) for run in runs.values())
     return Section(
@@ -68,14 +73,13 @@ def calibration(runs: Mapping[str, Run]) -> Section:
             f"Substitution accuracy is the share of {TEST_SEQUENCES:,} unseen ones that the model gets "
             "entirely right from the fitted vector.",
             Finding(
-                "The instrument finds the roles of a hand-built GRU, and no working ones in an untrained "
-                "GRU.",
+                "The instrument finds the roles of a hand-built GRU, and none in shuffled states.",
                 checks,
                 ours=True,
             ),
             Table(
                 "calibration",
-                percentages(table.drop(columns="planted")),
+                percentages(table),
                 "The constructions bind left-to-right roles to copy, and right-to-left ones to reverse. An "
                 "untrained GRU lets old inputs fade, which is a tensor product too, so variance explained "
                 "alone says little.",
@@ -133,13 +137,11 @@ def every_state(runs: Mapping[str, Run]) -> Section:
         published.EVERY_STATE,
     )
     score = _substitution(table)
-    narrow = {
-        name: decompose(runs[name].model, runs[name].task, "multiplied", d_role=[1, 2, 3, 4, 6])
-        for name in ORDERED
-    }
-    widths = stacked({name: comparison.table for name, comparison in narrow.items()}, "task")
-    worse = widths.groupby("d_role")["substitution_accuracy"].min()
-    side = next((width for width, value in worse.items() if value >= 0.98), worse.index[-1])
+    copier = runs["copy"]
+    trained, control = (
+        decompose(model, copier.task, "multiplied", d_role=3)["multiplied"].substitution_accuracy
+        for model in (copier.model, construct(copier.task))
+    )
     lowest = min(score[task, "multiplied"] for task in ORDERED)
     return Section(
         "Recursive roles",
@@ -161,13 +163,10 @@ def every_state(runs: Mapping[str, Run]) -> Section:
             ),
             "That alone is no evidence of recursion. Matrices with a side of six can give six places any "
             "roles at all, so each recursive scheme ties with its plain counterpart, and the product with "
-            "bidirectional roles. Recursion constrains the roles only when the matrices are smaller.",
-            Figure(
-                "role-width",
-                by_width(widths, f"Matrices of side {side} keep {worse[side]:.1%} or more on both tasks"),
-                widths,
-                "Multiplied roles fitted to the final state. At side six they are unconstrained.",
-            ),
+            "bidirectional roles. Recursion constrains the roles only when the matrices are smaller. At "
+            f"side three, multiplied roles reach {trained:.1%} on the trained copier's final state. The "
+            "control is the constructed copier, whose six roles are orthogonal and so have no compact "
+            f"recursion; it gives {control:.1%}.",
         ),
     )
 
@@ -183,7 +182,7 @@ def one_hot(runs: Mapping[str, Run]) -> Section:
             result.plot(),
             result.table,
             f"The {name} model's states (above), and the same states after one affine map (below). "
-            f"Chance is 10%. {hint}",
+            f"Dots mark the true digits. Each role is scaled so that its true digit averages one. {hint}",
         )
         for (name, result), hint in zip(
             drawn.items(),

@@ -1,0 +1,145 @@
+import json
+
+import pytest
+import torch
+
+import workbench as wb
+from workbench import binding
+from workbench.binding.chapter import chapter, run_chapter
+from workbench.binding.diagnosis import measure
+from workbench.binding.rules import BIND_NEXT, NO_UPDATE, SHIFT
+from workbench.binding.surgery import AT_ONCE, RANDOM
+from workbench.findings import Figure
+
+# Four digits keep the constructions quick, and leave hundreds of test sequences.
+COPY, REVERSE = (binding.Binding(operation=operation, length=4) for operation in ("copy", "reverse"))
+PLANTED = [(COPY, "left-to-right", "right-to-left"), (REVERSE, "right-to-left", "left-to-right")]
+
+
+@pytest.mark.parametrize(("task", "planted", "wrong"), PLANTED)
+@pytest.mark.parametrize("every_state", [False, True])
+def test_substitution_works_with_the_planted_roles_alone(task, planted, wrong, every_state):
+    schemes = [planted, wrong, "bidirectional"]
+    result = binding.decompose(binding.construct(task), task, schemes, every_state=every_state)
+    assert result.best.scheme == planted
+    assert result[planted].substitution_accuracy == 1
+    # Nine sequences in ten have the full length, and there the two schemes agree.
+    assert result[wrong].substitution_accuracy < 0.91
+
+
+@pytest.mark.parametrize(("task", "own", "other"), [(COPY, BIND_NEXT, SHIFT), (REVERSE, SHIFT, BIND_NEXT)])
+def test_each_construction_follows_its_own_rule(task, own, other):
+    rules = binding.try_update_rules(binding.construct(task), task)
+    assert rules[own] == 1
+    assert max(rules[other], rules[NO_UPDATE]) < 0.3
+    errors = rules.overall.set_index("rule")["error"]
+    assert (errors[own], errors[NO_UPDATE]) == pytest.approx((0, 1), abs=1e-4)
+
+
+@pytest.mark.parametrize(("task", "planted", "wrong"), PLANTED)
+def test_surgery_needs_the_planted_roles(task, planted, wrong):
+    model = binding.construct(task)
+    surgery = binding.swap_filler(model, task, planted)
+    assert surgery.success == surgery[AT_ONCE] == 1
+    assert surgery[RANDOM] < 0.1
+    assert binding.swap_filler(model, task, lambda digits: [0] * len(digits)).success < 0.3
+
+
+@pytest.mark.parametrize(("task", "planted", "wrong"), PLANTED)
+def test_redrawing_undoes_a_change_of_basis(task, planted, wrong):
+    model = binding.construct(task)
+    turn = torch.randn(40, 40, generator=torch.Generator().manual_seed(0))
+    with model.hooks([("encoder.hook_out", lambda states, hook: states @ turn.to(states))]):
+        drawn = binding.redraw(model, task, "3 1 4")
+    expected = torch.zeros(4, 10)
+    expected[range(3), [3, 1, 4] if task is COPY else [4, 1, 3]] = 1
+    assert (drawn.scheme, drawn.accuracy) == (planted, 1)
+    torch.testing.assert_close(drawn.unbound[-1], expected, atol=0.02, rtol=0)
+
+
+def test_the_constructed_gate_is_rebuilt_from_places_and_not_from_a_bag():
+    model = binding.construct(COPY)
+    before = model.encoder.W_hh.clone()
+    result = binding.rebuild_gate(model, COPY, ["left-to-right", "bag-of-words"])
+    places, bag = result.table.to_dict("records")
+    assert (places["rank"], places["accuracy"], result.intact) == (4, 1, 1)
+    assert max(places["control"], bag["accuracy"], result.removed) < 0.2
+    assert torch.equal(model.encoder.W_hh, before)
+
+
+def test_the_diagnosis_names_the_roles_and_forecasts_the_answers():
+    diagnosis = wb.diagnose(binding.construct(REVERSE), REVERSE)
+    assert json.loads(json.dumps(diagnosis.to_json(), allow_nan=False))["mechanism"] == "right-to-left"
+    typed = REVERSE.encode(["1 2 3", "7 0"])
+    assert diagnosis.predict(typed.tokens, typed.mask).tolist() == [[3, 2, 1], [0, 7, -100]]
+    with pytest.raises(ValueError, match="role 4 was not seen"):
+        diagnosis.predict(torch.zeros(1, 5).long())
+
+
+def test_an_untrained_model_has_no_mechanism():
+    diagnosis = wb.diagnose(binding.construct(COPY).cfg.build(seed=0), COPY)
+    assert diagnosis.mechanism == "undetermined"
+    with pytest.raises(wb.InputError, match="no forecast"):
+        diagnosis.predict(COPY.sample(2).tokens)
+
+
+def test_a_transformers_embedding_is_left_to_right_and_its_output_right_to_left():
+    run, schemes = wb.load("binding-reverse-transformer"), ["left-to-right", "right-to-left"]
+    for site, scheme in zip(["blocks.0.hook_resid_pre", None], schemes, strict=True):
+        best = binding.decompose(run.model, run.task, schemes, site=site).best
+        assert best.scheme == scheme
+        assert best.substitution_accuracy > 0.99
+
+
+def test_each_token_of_an_embedding_is_bound_to_its_position():
+    run = wb.load("binding-reverse-transformer")
+    batch = run.task.sample(1000)
+    roles = {name: batch.latents[name] for name in ("from_end", "from_start")}
+    result = binding.decompose_tokens(run.model, run.task, batch, "blocks.0.hook_resid_pre", roles)
+    assert result["from_start"].error < 1e-6
+    assert result["from_start"].substitution_accuracy == 1
+    assert result["from_end"].substitution_accuracy < 0.9
+
+
+def test_the_wrong_model_task_or_site_is_refused():
+    run, gru = wb.load("binding-reverse-transformer"), binding.construct(COPY)
+    with pytest.raises(wb.InputError, match="needs a GRU encoder-decoder"):
+        binding.swap_filler(run.model, run.task)
+    with pytest.raises(wb.InputError, match="needs a Binding task"):
+        binding.decompose(gru, wb.counting.Counting(length=16))
+    with pytest.raises(wb.InputError, match="fires once per step"):
+        binding.decompose(gru, COPY, "bag-of-words", site="encoder.hook_state")
+    with pytest.raises(wb.InputError, match="no vector for each position"):
+        binding.decompose(run.model, run.task, "bag-of-words", site="blocks.0.attn.hook_pattern")
+
+
+@pytest.mark.parametrize("name", ["binding-copy", "binding-reverse"])
+def test_the_shipped_grus_bind_multiplied_roles(name):
+    run = wb.load(name)
+    result = binding.decompose(run.model, run.task, ["multiplied", "bag-of-words"])
+    assert result["multiplied"].substitution_accuracy >= 0.98
+    assert result["bag-of-words"].substitution_accuracy < 0.1
+    assert binding.swap_filler(run.model, run.task).success >= 0.9
+
+
+@pytest.mark.slow
+def test_a_run_gets_a_page_and_a_row_of_a_sweep(tmp_path):
+    run = wb.save_run(binding.construct(COPY), COPY, tmp_path / "run")
+    page = run_chapter(run)
+    assert "left-to-right" in page.summary
+    assert sum(isinstance(item, Figure) for item in page.sections[0].items) == 4
+    columns = measure(run.model, run.task)
+    assert columns["left_to_right"] == columns["bind_next"] == columns["gate"] == 1
+
+
+@pytest.mark.slow
+def test_the_chapter_finds_the_published_roles():
+    verdicts = {finding.claim: finding.verdict for finding in chapter(wb.load).findings}
+    for start in (
+        "The instrument finds",
+        "Copying favours",
+        "A bag of words",
+        "Multiplied recursive",
+        "Swapping",
+    ):
+        assert [verdict for claim, verdict in verdicts.items() if claim.startswith(start)] == ["reproduced"]
