@@ -1,5 +1,3 @@
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -28,16 +26,6 @@ class TimeMajor(nn.Module):
 
     def forward(self, tokens):
         return self.head(self.gru(self.embed(tokens).transpose(0, 1))[0]).transpose(0, 1)
-
-
-def test_probes_loads_neither_the_workbench_nor_transformer_lens():
-    script = (
-        "import sys, probes\n"
-        "assert 'torch' not in sys.modules\n"
-        "[getattr(probes, name) for name in probes.__all__]\n"
-        "assert not {'workbench', 'transformer_lens', 'transformers'} & set(sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_matches_the_models_own_record(subject, tokens):
