@@ -9,6 +9,7 @@ _HOMES = {
     "attention_profile": "instruments.attention",
     "bias_tokens": "instruments.bias",
     "construct": "construction",
+    "development": "checkpoints",
     "diagnose": "diagnosis",
     "region_code": "instruments.regions",
     "role_values": "instruments.values",

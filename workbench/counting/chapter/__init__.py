@@ -1,38 +1,104 @@
 """The report's pages on counting: the study, and a user's own run."""
 
+import pandas as pd
+
+from workbench.counting.chapter.forecasts import forecast_section
 from workbench.counting.chapter.mechanism import decoder_section, encoder_section, values_section
-from workbench.counting.chapter.theory import ground_truth_section
+from workbench.counting.chapter.theory import bidirectional_section, ground_truth_section
+from workbench.counting.chapter.training import development_section
+from workbench.counting.diagnosis import Diagnosis, diagnose
 from workbench.counting.instruments.attention import attention_profile, sequence_attention
-from workbench.counting.instruments.bias import bias_tokens
 from workbench.counting.instruments.regions import region_code
 from workbench.counting.reading import checked
+from workbench.counting.recorded import FOLDER, Recorded
 from workbench.counting.task import Counting
-from workbench.findings import Chapter, Section
+from workbench.findings import Chapter, Check, Finding, Section
+from workbench.shipped import shipped_names
 from workbench.task import accuracy
 from workbench.training.runs import Run, load_run
 
-SOURCE = (
-    "Golkar et al., Contextual Counting: A Mechanistic Study of Transformers on a Quantitative Task (2024)"
-)
+MAIN, LINEAR = "counting-512", "counting-64-linear"
+SIDE_BY_SIDE = ("counting-64-robust", "counting-64-brackets", "counting-64-zeros")
+SOURCE = "Golkar et al., Contextual Counting (arXiv 2406.02585), numbered as in the authors' blog post"
 
 
 def chapter() -> Chapter:
-    page = run_chapter(load_run("counting-64-linear", Counting))
-    return Chapter(
-        "counting", "Contextual counting", page.summary, (*page.sections, ground_truth_section()), SOURCE
+    linear = load_run(LINEAR, Counting)
+    run = load_run(MAIN, Counting) if MAIN in shipped_names() else linear
+    score = accuracy(run.model, run.task, 4000, seed=1)
+    diagnosis, verified, instruments = _take_apart(run)
+    sections = (
+        _task_section(run, score, diagnosis),
+        *instruments,
+        values_section(checked(linear.model, _task(linear)), _task(linear), LINEAR),
+        forecast_section(diagnosis, verified),
+        ground_truth_section(),
+        bidirectional_section(linear),
+        development_section(Recorded.read(FOLDER / "development"), LINEAR),
     )
+    return Chapter("counting", "Contextual counting", _summary(score, diagnosis, verified), sections, SOURCE)
 
 
 def run_chapter(run: Run) -> Chapter:
-    task = Counting(**dict(run.task))
-    model = checked(run.model, task)
-    attention, bias = attention_profile(model, task), bias_tokens(model, task)
-    sections: list[Section] = (
-        [encoder_section(region_code(model, task), attention)] if task.regions > 1 else []
+    diagnosis, verified, instruments = _take_apart(run)
+    values = values_section(checked(run.model, diagnosis.task), diagnosis.task, run.name)
+    sections = (
+        Section("What the model does", (diagnosis.summary(),)),
+        *instruments,
+        values,
+        forecast_section(diagnosis, verified),
     )
-    sections += [
-        decoder_section(attention, sequence_attention(model, task), bias),
-        values_section(model, task, run.name),
-    ]
-    summary = f"The model scores {accuracy(model, task):.1%}; {bias.in_words()}."
-    return Chapter("counting", f"Contextual counting: {run.name}", summary, tuple(sections), SOURCE)
+    summary = _summary(diagnosis.faithfulness.true_count, diagnosis, verified)
+    return Chapter("counting", f"Contextual counting: {run.name}", summary, sections, SOURCE)
+
+
+def _task(run: Run) -> Counting:
+    return Counting(**dict(run.task))
+
+
+def _take_apart(run: Run) -> tuple[Diagnosis, pd.DataFrame, list[Section]]:
+    model, task = run.model, _task(run)
+    diagnosis, sections = diagnose(model, task), []
+    # With no ones to count there is nothing for the instruments to follow.
+    if task.density and task.length > 2 * task.regions:
+        attention = attention_profile(model, task)
+        if task.regions > 1:
+            sections.append(encoder_section(region_code(model, task), attention))
+        sections.append(decoder_section(attention, sequence_attention(model, task), diagnosis.bias))
+    return diagnosis, diagnosis.verify(model), sections
+
+
+def _summary(score: float, diagnosis: Diagnosis, verified: pd.DataFrame) -> str:
+    task = diagnosis.task
+    opening = (
+        f"A transformer counts the ones between brackets at length {task.length}, and scores {score:.1%}."
+    )
+    if diagnosis.doubt:
+        return f"{opening} {diagnosis.summary()}"
+    worst = verified.loc[verified.forecast.idxmin()]
+    return (
+        f"{opening} It weighs a region's ones against tokens whose number hardly varied in training. From "
+        f"that mechanism alone we forecast {worst.forecast:.0%} with "
+        f"{diagnosis.forecasts[worst['shift']].setting}, its worst shift, and then measure "
+        f"{worst.measured:.0%}."
+    )
+
+
+def _task_section(run: Run, score: float, diagnosis: Diagnosis) -> Section:
+    return Section(
+        "What the model does",
+        (
+            "The input is bits and brackets, and the task is to count the ones in each bracketed region: "
+            f"`[ 0 ] [ 1 0 1 ] 0 [ 1 ] 1 [ ] 0` gives 0, 2, 1, 0. The model, {run.name}, has one causal "
+            "encoder block with no position code, and one decoder block whose prompts are the region "
+            "numbers.",
+            diagnosis.summary(),
+            Finding(
+                "One causal encoder block with no position code, and one decoder block, learn the task at "
+                "length 512.",
+                (Check("Accuracy on 4,000 fresh sequences", score, "≥", 0.95),),
+                published="95% at best, with a cross-attention-only decoder and an unpublished sampler. "
+                "Our decoder has an MLP, so the two are not like for like.",
+            ),
+        ),
+    )

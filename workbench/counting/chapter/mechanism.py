@@ -35,7 +35,7 @@ def encoder_section(code: RegionCode, attention: AttentionProfile) -> Section:
         ),
     )
     return Section(
-        "The encoder marks each token with its region",
+        "The encoder's region code",
         (
             f"A linear probe reads the region of a 1 from the encoder's output with {probe:.1%} accuracy. "
             f"That alone proves little: position alone gives {controls['position_only']:.1%}, and the same "
@@ -84,7 +84,7 @@ def decoder_section(attention: AttentionProfile, example: SequenceAttention, bia
     ranked = bias.table.sort_values("share").groupby("region").last()
     leaning = bias.in_words()
     return Section(
-        "The decoder weighs a region's ones against a bias",
+        "The decoder's focus and its bias tokens",
         (
             Figure(
                 "one-sequence",
@@ -163,7 +163,7 @@ def values_section(model: EncoderDecoder, task: Counting, name: str) -> Section:
     shapes = two_shapes(model, task, 2048)
     by_region = ", ".join(f"{agreement:.0%}" for agreement in shapes.fit.agreement)
     return Section(
-        "The output balances two learned shapes",
+        "The output as two learned shapes",
         (
             f"The decoder of {name} is cross-attention alone, so its logits are a sum over the roles that it "
             "attends to. We keep just two terms: v₁, the mean value of a counted 1, and v_bias, the mean of "
@@ -189,7 +189,7 @@ def values_section(model: EncoderDecoder, task: Counting, name: str) -> Section:
                 "widening",
                 shapes.plot_widths(),
                 shapes.widths,
-                "Points are the model and lines the two shapes. The ones' share of the attention is "
+                "The ones' share of the attention is "
                 "n·ρ / (n·ρ + 1), so neighbouring counts crowd together as n grows.",
             ),
             Finding(

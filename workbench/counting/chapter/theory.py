@@ -1,23 +1,28 @@
 """The sections on the propositions, and on testing the instruments where the answer is known."""
 
 import pandas as pd
+import plotly.graph_objects as go
 
+from probes import theme
 from workbench.counting import propositions
 from workbench.counting.construction import construct
-from workbench.counting.instruments.bias import bias_tokens
+from workbench.counting.diagnosis import diagnose
 from workbench.counting.instruments.regions import region_code
 from workbench.counting.task import Counting
-from workbench.findings import Check, Finding, Section, Table
+from workbench.findings import Check, Figure, Finding, Section, Table
 from workbench.models.kinds import config_for
 from workbench.task import accuracy
+from workbench.training.runs import Run
 
 
 def ground_truth_section() -> Section:
     task, paper = Counting(length=64), Counting()
     models = {bias: construct(task, bias) for bias in ("BoS", "[", "]", "0")}
-    rows = []
+    rows, verified = [], []
     for planted, model in [*models.items(), (None, config_for(task, {}).build(seed=0))]:
-        code = region_code(model, task, 256)
+        code, diagnosis = region_code(model, task, 256), diagnose(model, task)
+        if planted:
+            verified.append(diagnosis.verify(model))
         rows.append(
             {
                 "model": f"bias {planted}" if planted else "untrained",
@@ -25,12 +30,13 @@ def ground_truth_section() -> Section:
                 "region probe": f"{code.probe.accuracy:.1%}",
                 "counts follow the code": f"{code.followed:.1%}",
                 "planted": planted or "none",
-                "bias token found": bias_tokens(model, task).dominant or "none",
+                "bias token found": diagnosis.bias.dominant or "none",
+                "mechanism": "undetermined" if diagnosis.doubt else "found",
             }
         )
     table = pd.DataFrame(rows)
     found = table.planted == table["bias token found"]
-    exact = construct(paper)
+    exact, shifted = construct(paper), pd.concat(verified)
     return Section(
         "Ground truth: the same algorithm, set by hand",
         (
@@ -83,5 +89,83 @@ def ground_truth_section() -> Section:
                 ),
                 ours=True,
             ),
+            Finding(
+                "On the constructions, the formula gives the model's answer every time, under every shift.",
+                (
+                    Check(
+                        f"Lowest agreement (true count: {shifted.measured.min():.1%})",
+                        shifted.agreement.min(),
+                        "≥",
+                        1,
+                        ".2%",
+                    ),
+                ),
+                ours=True,
+            ),
         ),
     )
+
+
+def bidirectional_section(run: Run) -> Section:
+    """Propositions 3 and 4. `run` is a causal model with no position code."""
+    task = Counting(**dict(run.task))
+    unmasked = run.model.cfg.replace(causal=False).build(weights=run.model.state_dict())
+    causal, blind = (propositions.under_shuffling(model, task) for model in (run.model, unmasked))
+    errors = pd.concat([propositions.causal_imitation(length) for length in (16, 32, 64)], ignore_index=True)
+    needed = errors[errors.score_error < 1e-9].groupby("length").width.min()
+    longest = errors[errors.length == needed.index[-1]]
+    rough = longest.width[longest.pattern_error < 0.05].min()
+    return Section(
+        "Why the causal mask matters",
+        (
+            f"We take the mask off {run.name}, and deal the same tokens in another valid order. That changes "
+            f"{blind['counts_changed']:.0%} of the true counts. With its mask the model changes "
+            f"{causal['answers_changed']:.0%} of its answers, and without it {blind['answers_changed']:.0%}: "
+            "it sees only how many tokens there are of each type, and no training could change that.",
+            Finding(
+                "Proposition 3: a bidirectional transformer with no position code cannot solve the task.",
+                (
+                    Check(
+                        "Largest change in any output probability under a shuffle",
+                        blind["largest_probability_change"],
+                        "≤",
+                        1e-3,
+                        ".0e",
+                    ),
+                    Check("True counts changed by the same shuffle", blind["counts_changed"], "≥", 0.5),
+                ),
+            ),
+            "Absolute positions could imitate the mask, but scores made from codes of width d have rank d at "
+            "most. The best such imitation of a mask's scores is exact only from one less than the length, "
+            f"since softmax ignores a constant. A rough one is cheaper: at length {needed.index[-1]}, width "
+            f"{rough} misplaces under 5% of the attention.",
+            Figure(
+                "causal-imitation",
+                _imitation_figure(errors, needed),
+                errors,
+                "The truncated SVD of the row-centred mask, which is the best approximation at each rank. "
+                "The attention's error is its total variation from uniform attention on the past, at the "
+                "best temperature.",
+            ),
+            Finding(
+                "Proposition 4: to imitate causal attention with absolute positions takes a width as large "
+                "as the length.",
+                tuple(
+                    Check(f"Least width that is exact at length {length}", width, "≥", length - 1, ".0f")
+                    for length, width in needed.items()
+                ),
+            ),
+        ),
+    )
+
+
+def _imitation_figure(errors: pd.DataFrame, needed: pd.Series) -> go.Figure:
+    figure = go.Figure()
+    for colour, (length, rows) in zip(theme.PALETTE, errors.groupby("length"), strict=False):
+        for column, name, dash in (("score_error", "scores", "solid"), ("pattern_error", "attention", "dot")):
+            line = {"color": colour, "dash": dash}
+            figure.add_scatter(
+                x=rows.width, y=rows[column], name=f"{name}, length {length}", mode="lines", line=line
+            )
+    title = f"Imitating a causal mask of length {needed.index[-1]} exactly takes a width of {needed.iloc[-1]}"
+    return theme.style(figure.update_yaxes(tickformat=".0%"), title, "width of the position code", "error")

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import torch
 from torch import nn
 
-from workbench.counting.diagnosis.fitting import fit_formulas, simplest_faithful
+from workbench.counting.diagnosis.fitting import fit_formulas
 from workbench.counting.diagnosis.forecast import Outcome, shift_sample, standard_shifts
 from workbench.counting.diagnosis.result import UNDETERMINED, Diagnosis, Faithfulness
 from workbench.counting.instruments.bias import BiasTokens, bias_tokens
-from workbench.counting.reading import checked, draw, memory_site, record, share
+from workbench.counting.reading import checked, share
 from workbench.counting.task import Counting
 from workbench.errors import InputError
 from workbench.models.encoder_decoder import EncoderDecoder
@@ -27,20 +26,15 @@ def diagnose(model: nn.Module, task: Counting, seed: int = 0) -> Diagnosis:
     if some region has no bias token that ablation confirms.
     """
     model = checked(model, task)
-    formulas = fit_formulas(model, task, shift_sample(task, seed).tokens)
-    choosing = draw(task, 256, seed + 1).tokens
-    with torch.no_grad():
-        memory = record(model, choosing, memory_site(model)).to(model.decoder.W_E.device)
-        formula = simplest_faithful(formulas, choosing, model.decoder(memory)[:, : task.regions].cpu())
-
-    batch = shift_sample(task, seed + 2)
-    trained, plain = (Outcome.of(one, task, batch) for one in (formula, formulas[0]))
+    formula, without_drift = fit_formulas(model, task, shift_sample(task, seed).tokens, seed)
+    batch = shift_sample(task, seed + 1)
+    trained, plain = (Outcome.of(one, task, batch) for one in (formula, without_drift))
     real = answers(model, task, batch)[:, : task.regions]
     fit = Faithfulness(*(share(guess == real) for guess in (trained.answers, plain.answers, trained.counts)))
     bias = bias_tokens(model, task, seed=seed)
     doubt = _doubt(model, fit, bias, guessing=share(trained.counts == trained.counts.mode(0).values))
     mechanism = UNDETERMINED if doubt else _mechanism(bias)
-    diagnosis = Diagnosis(mechanism, doubt, fit, bias, {}, task, formula, formulas[0], trained, seed + 3)
+    diagnosis = Diagnosis(mechanism, doubt, fit, bias, {}, task, formula, without_drift, trained, seed + 2)
     diagnosis.forecasts.update(
         {name: diagnosis.forecast(**one) for name, one in standard_shifts(task).items()}
     )

@@ -1,7 +1,7 @@
 """Drift: how the token counts before a token change what the encoder makes of it.
 
 The first encoder layer gives each pair of token types a score. A token's state therefore depends on the
-score-weighted counts of the types before it, and these few numbers are all that the formula needs.
+score-weighted counts of the types before it: mostly on how far the bits have diluted the delimiters.
 """
 
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from workbench.counting.task import ONE, ZERO
+from workbench.counting.task import CLOSE, ONE, OPEN, ZERO
 from workbench.models import positions
 from workbench.models.attention import project
 from workbench.models.config import EncoderDecoderConfig
@@ -38,23 +38,38 @@ class ScoreTable:
 
     @property
     def variables(self) -> tuple[str, ...]:
-        """The names of the drift variables. Unless distance matters, a role fixes the brackets' part."""
-        bits = ("share of 0", "share of 1")
+        """What the drift depends on. Unless distance matters, a role fixes the mix of the other tokens."""
+        bits = ("the bits' share", "the ones' part of it")
         if self.cfg.positions in ("rotary", "alibi"):
-            return (*bits, "share of [", "share of ]")
-        return bits if self.cfg.positions == "none" and self.cfg.window is None else (*bits, "position")
+            return (*bits, "the part of the rest on [", "that on ]")
+        return bits if self.cfg.positions == "none" and self.cfg.window is None else (*bits, "the position")
 
-    def drift(self, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos variable"]:
-        """Each type's share of the weighted counts that a token can see, averaged over heads."""
-        length = tokens.shape[1]
-        behind, ahead = self._weights(length)
+    def drift(
+        self, tokens: Int[Tensor, "batch pos"], scaling: Float[Tensor, "batch type"] | None = None
+    ) -> Float[Tensor, "batch pos variable"]:
+        shares = self.shares(tokens, scaling)
+        bits, rest = (part.sum(-1).clamp(min=1e-300) for part in (shares[..., :OPEN], shares[..., OPEN:]))
+        columns = [bits, shares[..., ONE] / bits]
+        if len(self.variables) == 4:
+            columns += [shares[..., OPEN] / rest, shares[..., CLOSE] / rest]
+        elif len(self.variables) == 3:
+            columns.append((torch.arange(tokens.shape[1]).double() / self.cfg.n_ctx).expand_as(bits))
+        return torch.stack(columns, -1)
+
+    def shares(
+        self, tokens: Int[Tensor, "batch pos"], scaling: Float[Tensor, "batch type"] | None = None
+    ) -> Float[Tensor, "batch pos type"]:
+        """Each type's share of the weighted counts that a token can see, averaged over heads.
+
+        `scaling` multiplies each sequence's counts.
+        """
+        behind, ahead = self._weights(tokens.shape[1])
         counts = _weighted_counts(tokens, behind)
         if not self.cfg.causal:
             counts = counts + _weighted_counts(tokens.flip(1), ahead, itself=False).flip(1)
-        shares = (counts / counts.sum(-1, keepdim=True).clamp(min=1e-300)).mean(2)
-        columns = {f"share of {name}": shares[..., token] for token, name in enumerate("01[]")}
-        columns["position"] = (torch.arange(length).double() / self.cfg.n_ctx).expand_as(tokens)
-        return torch.stack([columns[name] for name in self.variables], -1)
+        if scaling is not None:
+            counts = counts * scaling[:, None, None]
+        return (counts / counts.sum(-1, keepdim=True).clamp(min=1e-300)).mean(2)
 
     def _weights(self, length: int) -> Float[Tensor, "2 query distance head key"]:
         """exp(score) for a key so many places behind, and ahead."""
@@ -90,3 +105,45 @@ def _weighted_counts(
             seen = (distance >= skip) & exists.bool()[:, None]
             counts[..., token] += weights[..., token][tokens, distance.clamp(min=0)] * seen[..., None]
     return counts
+
+
+@dataclass(frozen=True, eq=False)
+class Grid:
+    """Where each role's tables lie: one table over the first drift variable and each other one.
+
+    Between knots, and beyond them, a table is linear. A size of 1 × 1 is a constant.
+    """
+
+    size: tuple[int, int]
+    low: Float[Tensor, "role variable"]
+    high: Float[Tensor, "role variable"]
+
+    @property
+    def is_constant(self) -> bool:
+        return self.size == (1, 1)
+
+    @property
+    def tables(self) -> int:
+        return 1 if self.is_constant else self.low.shape[1] - 1
+
+    @property
+    def entries(self) -> int:
+        """Of one role."""
+        return self.tables * self.size[0] * self.size[1]
+
+    def interpolate(
+        self, roles: Int[Tensor, " token"], drift: Float[Tensor, "token variable"]
+    ) -> tuple[Int[Tensor, "token corner"], Float[Tensor, "token corner"]]:
+        """The entries that each token reads, numbered through all roles, and how much of each."""
+        if self.is_constant:
+            return roles[:, None], drift.new_ones(len(roles), 1)
+        along, across = self.size
+        steps = torch.tensor([along - 1] + [across - 1] * self.tables)
+        place = (drift - self.low[roles]) * (steps / (self.high - self.low))[roles]
+        knot = place.floor().clamp(min=0).minimum(steps - 1)
+        parts = torch.stack([1 - (place - knot), place - knot], -1)
+        first = (torch.arange(self.tables) * along + knot[:, :1].long()) * across + knot[:, 1:].long()
+        entries = (roles[:, None] * self.entries + first)[..., None] + torch.tensor(
+            [0, 1, across, across + 1]
+        )
+        return entries.flatten(1), (parts[:, :1, :, None] * parts[:, 1:, None]).flatten(1)

@@ -1,91 +1,153 @@
-"""Fit the formula to the keys and values that the decoder sees on in-distribution sequences."""
+"""Fit the formula to what the decoder sees on in-distribution sequences.
 
-import math
-from dataclasses import replace
+To learn how a role drifts, the encoder's attention on the zeros and the ones is turned up and down, which
+is what other counts would do to it. No sequence from outside the distribution is used.
+"""
 
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
 import torch
 from jaxtyping import Float, Int
+from scipy import sparse
 from torch import Tensor
 
-from workbench.counting.diagnosis.drift import ScoreTable
+import probes
+from workbench.counting.diagnosis.drift import Grid, ScoreTable
 from workbench.counting.diagnosis.formula import TYPES, Formula, roles_of
-from workbench.counting.reading import memory_site, record
-from workbench.counting.task import Counting
+from workbench.counting.reading import ENCODER_PATTERN, memory_site, record
+from workbench.counting.task import ONE, ZERO, Counting
 from workbench.models.attention import project
 from workbench.models.encoder_decoder import Decoder, EncoderDecoder
 
-MAX_DEGREE = 3
-_RIDGE = 1e-6
-# A variable that hardly moves in training must not be blown up into one that seems to matter.
-_LEAST_SPREAD = 1e-4
+SIZES = ((3, 3), (6, 4), (12, 7), (20, 11))
+# In logs: both kinds of bit are scaled by up to 1.8 either way, and their ratio by up to 3.
+_DILUTION, _IMBALANCE = 0.6, 0.55
+# Where position also sets the dilution, wide scaling leads to states that no sequence has.
+_REACH = {"rotary": 0.5, "learned": 0.0, "sinusoidal": 0.0}
+_SMOOTHING, _RIDGE = 1e-5, 1e-9
+# A variable that hardly moves must not be stretched into one that seems to matter.
+_LEAST_RANGE = 1e-3
 # A role that training never shows gets no weight.
 _UNSEEN = -1e4
+_TOLERANCE = 0.005
+_SCORES_AT_ONCE = 2**21
+
+
+@dataclass(frozen=True, eq=False)
+class _Observed:
+    """The encoder's output on some sequences, with its attention on each token type scaled."""
+
+    tokens: Int[Tensor, "batch pos"]
+    scaling: Float[Tensor, "batch type"]
+    memory: Float[Tensor, "batch pos d_model"]
 
 
 @torch.no_grad()
-def fit_formulas(model: EncoderDecoder, task: Counting, tokens: Int[Tensor, "batch pos"]) -> list[Formula]:
-    """A formula of each degree, from 0 up.
-
-    Keys and values are linear in the encoder's output, so it is that output which is fitted, role by role.
-    """
+def fit_formulas(
+    model: EncoderDecoder, task: Counting, tokens: Int[Tensor, "batch pos"], seed: int
+) -> tuple[Formula, Formula]:
+    """The smallest formula that follows the model about as well as any, and the one without drift."""
     weights = {name: weight.cpu().clone() for name, weight in model.state_dict().items()}
     decoder = model.cfg.replace(device="cpu", dtype="float64").build(weights=weights).decoder.eval()
-    table, n_roles = ScoreTable.of(model), TYPES * (2 * task.regions + 1)
-    roles, memory = roles_of(tokens).flatten(), record(model, tokens, memory_site(model)).flatten(0, 1)
-    drift = torch.cat([table.drift(part) for part in tokens.split(64)]).flatten(0, 1)
+    table, generator = ScoreTable.of(model), torch.Generator().manual_seed(seed)
+    few, many = tokens[: len(tokens) // 8], tokens[len(tokens) // 8 :]
+    plain = _Observed(many, torch.ones(len(many), len(task.vocab)), record(model, many, memory_site(model)))
+    choosing = _observe(model, few, generator)
+    real = model.decoder(choosing.memory.to(model.decoder.W_E.device)).cpu().double().softmax(-1)
+
+    def error(formula: Formula) -> float:
+        """The mean total variation between the formula's output and the model's."""
+        difference = formula.mix(few, choosing.scaling).logits.softmax(-1) - real
+        return float(difference[:, : task.regions].abs().sum(-1).mean() / 2)
+
+    constant = next(_fit([(1, 1)], plain, table, decoder, task))
+    errors = {constant: error(constant)}
+    if errors[constant] > _TOLERANCE:
+        for formula in _fit(SIZES, _observe(model, many, generator), table, decoder, task):
+            errors[formula] = error(formula)
+            if errors[formula] <= _TOLERANCE:
+                break
+    return next(one for one in errors if errors[one] <= min(errors.values()) + _TOLERANCE), constant
+
+
+def _observe(
+    model: EncoderDecoder, tokens: Int[Tensor, "batch pos"], generator: torch.Generator
+) -> _Observed:
+    dilution, imbalance, coin = torch.rand(3, len(tokens), generator=generator) * 2 - 1
+    dilution, imbalance = _DILUTION * dilution, _IMBALANCE * imbalance * (coin > 0)
+    shifts = torch.zeros(len(tokens), model.cfg.d_vocab)
+    shifts[:, ZERO], shifts[:, ONE] = dilution + imbalance, dilution - imbalance
+    shifts *= _REACH.get(model.cfg.positions, 1)
+
+    def encode(tokens: Tensor, shift: Tensor) -> Tensor:
+        site = ENCODER_PATTERN.replace("hook_pattern", "hook_attn_scores")
+        with probes.edit(model, site, lambda scores: scores.add_(shift[:, None, None].to(scores))):
+            return model.encoder(tokens).cpu()
+
+    rows = max(1, _SCORES_AT_ONCE // tokens.shape[1] ** 2)
+    parts = map(encode, tokens.split(rows), shifts.gather(1, tokens).split(rows))
+    return _Observed(tokens, shifts.exp(), torch.cat(list(parts)))
+
+
+def _fit(
+    sizes: Iterable[tuple[int, int]], seen: _Observed, table: ScoreTable, decoder: Decoder, task: Counting
+) -> Iterator[Formula]:
+    """Keys and values are linear in the encoder's output, so it is that which is fitted, role by role."""
+    n_roles, roles = TYPES * (2 * task.regions + 1), roles_of(seen.tokens).flatten()
+    drift = torch.cat(list(map(table.drift, seen.tokens.split(64), seen.scaling.split(64)))).flatten(0, 1)
     members = {role: (roles == role).nonzero()[:, 0] for role in roles.unique().tolist()}
-
-    centre, spread = torch.zeros(2, n_roles, drift.shape[1], dtype=torch.float64)
+    low, high = torch.zeros(2, n_roles, drift.shape[1], dtype=torch.float64)
     for role, rows in members.items():
-        centre[role], spread[role] = drift[rows].mean(0), drift[rows].std(0, correction=0)
-    blank = Formula(
-        MAX_DEGREE,
-        torch.zeros(0, 0, 0, 0),
-        torch.zeros(0, 0, 0, 0),
-        centre,
-        spread.clamp(min=_LEAST_SPREAD),
-        table,
-        decoder,
+        low[role], high[role] = torch.from_numpy(np.quantile(drift[rows].numpy(), [0.002, 0.998], axis=0))
+    grids = [Grid(size, low, high.maximum(low + _LEAST_RANGE)) for size in sizes]
+
+    for grid in grids:
+        state = torch.zeros(n_roles, grid.entries, seen.memory.shape[-1], dtype=torch.float64)
+        penalty = _penalty(grid)
+        for role, rows in members.items():
+            entries, parts = grid.interpolate(roles[rows], drift[rows])
+            memory = seen.memory.flatten(0, 1)[rows].double()
+            state[role] = memory.mean(0) / grid.tables
+            state[role] += _least_squares(entries % grid.entries, parts, memory - memory.mean(0), penalty)
+        log_weights, values = _keys_and_values(decoder, state, grid.tables)
+        log_weights[[role for role in range(n_roles) if role not in members]] = _UNSEEN
+        yield Formula(log_weights.flatten(0, 1), values.flatten(0, 1), grid, table, decoder)
+
+
+def _penalty(grid: Grid) -> Float[Tensor, "entry entry"]:
+    """Bends cost a little, so a table runs on straight where there are no data."""
+    along, across = (torch.eye(size, dtype=torch.float64) for size in grid.size)
+    bends = torch.cat([torch.kron(along.diff(2, 0), across), torch.kron(along, across.diff(2, 0))])
+    one = _SMOOTHING * bends.T @ bends + _RIDGE * torch.eye(bends.shape[1])
+    return torch.block_diag(*[one] * grid.tables)
+
+
+def _least_squares(
+    entries: Int[Tensor, "token corner"],
+    parts: Float[Tensor, "token corner"],
+    targets: Float[Tensor, "token d_model"],
+    penalty: Float[Tensor, "entry entry"],
+) -> Float[Tensor, "entry d_model"]:
+    starts = np.arange(len(entries) + 1) * entries.shape[1]
+    design = sparse.csr_array(
+        (parts.flatten().numpy(), entries.flatten().numpy(), starts), (len(entries), len(penalty))
     )
-
-    sizes = [math.comb(drift.shape[1] + degree, degree) for degree in range(MAX_DEGREE + 1)]
-    states = [torch.zeros(n_roles, size, memory.shape[1], dtype=torch.float64) for size in sizes]
-    for role, rows in members.items():
-        terms = blank.terms(roles[rows], drift[rows])
-        gram, moments = terms.T @ terms / len(rows), terms.T @ memory[rows].double() / len(rows)
-        gram += _RIDGE * torch.diag(torch.arange(len(gram)) > 0)
-        for size, state in zip(sizes, states, strict=True):
-            state[role] = torch.linalg.solve(gram[:size, :size], moments[:size])
-
-    unseen = ~torch.isin(torch.arange(n_roles), roles.unique())
-    formulas = []
-    for degree, state in enumerate(states):
-        log_weights, values = _keys_and_values(decoder, state)
-        log_weights[unseen, 0] = _UNSEEN
-        formulas.append(replace(blank, degree=degree, log_weights=log_weights, values=values))
-    return formulas
+    gram, moments = (
+        torch.from_numpy(x) / len(entries)
+        for x in ((design.T @ design).toarray(), design.T @ targets.numpy())
+    )
+    return torch.linalg.solve(gram + penalty, moments)
 
 
 def _keys_and_values(
-    decoder: Decoder, state: Float[Tensor, "role term d_model"]
-) -> tuple[Float[Tensor, "role term head region"], Float[Tensor, "role term head d_model"]]:
+    decoder: Decoder, state: Float[Tensor, "role entry d_model"], tables: int
+) -> tuple[Float[Tensor, "role entry head region"], Float[Tensor, "role entry head d_model"]]:
     block = decoder.blocks[0]
     attn = block.attn
     queries = project(block.ln1(decoder.W_E), attn.W_Q, attn.b_Q) / decoder.cfg.attn_scale
-    # The keys' bias adds the same to every score, and drops out. The values' bias joins the constant term.
-    log_weights = torch.einsum("rtm,hmd,qhd->rthq", state, attn.W_K, queries)
-    values = torch.einsum("rtm,hmd->rthd", state, attn.W_V)
-    values[:, 0] += attn.b_V
-    return log_weights, torch.einsum("rthd,hdm->rthm", values, attn.W_O)
-
-
-def simplest_faithful(
-    formulas: list[Formula], tokens: Int[Tensor, "batch pos"], logits: Float[Tensor, "batch region classes"]
-) -> Formula:
-    """The lowest degree whose output distributions are nearly as close to the model's as any."""
-    real = logits.double().softmax(-1)
-    errors = [
-        float((formula.mix(tokens).logits[:, : real.shape[1]].softmax(-1) - real).abs().sum(-1).mean())
-        for formula in formulas
-    ]
-    return next(f for f, error in zip(formulas, errors, strict=True) if error <= 1.25 * min(errors) + 1e-4)
+    # The keys' bias adds the same to every score, and drops out. The tables share the values' bias.
+    log_weights = torch.einsum("rem,hmd,qhd->rehq", state, attn.W_K, queries)
+    values = project(state, attn.W_V, attn.b_V / tables)
+    return log_weights, torch.einsum("rehd,hdm->rehm", values, attn.W_O)

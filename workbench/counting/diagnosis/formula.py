@@ -4,14 +4,15 @@ A role is a token type in a segment, the stretch between two delimiters. Each ro
 region and a value. The formula mixes the values in proportion to count × weight, and reads the mix out.
 """
 
-import itertools
 from dataclasses import dataclass
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
-from workbench.counting.diagnosis.drift import ScoreTable
+from probes import attention_by_role
+from workbench.counting.diagnosis.drift import Grid, ScoreTable
 from workbench.counting.task import CLOSE, OPEN, TOKEN_NAMES, segments_of
 from workbench.errors import InputError
 from workbench.models.encoder_decoder import Decoder
@@ -22,15 +23,6 @@ _TOKENS_AT_ONCE = 2**14
 
 def roles_of(tokens: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch pos"]:
     return segments_of(tokens) * TYPES + tokens
-
-
-def powers(x: Float[Tensor, "*rows variable"], degree: int) -> Float[Tensor, "*rows term"]:
-    """1, the variables, and their products up to a degree; lower degrees come first."""
-    terms = {(): torch.ones_like(x[..., 0])}
-    for size in range(1, degree + 1):
-        for factors in itertools.combinations_with_replacement(range(x.shape[-1]), size):
-            terms[factors] = terms[factors[:-1]] * x[..., factors[-1]]  # type: ignore[index]
-    return torch.stack(list(terms.values()), -1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,16 +36,14 @@ class Mix:
 
 @dataclass(frozen=True, eq=False)
 class Formula:
-    """Each role's log-weight and value, as polynomials in the drift. At degree 0 they are constants.
+    """Each role's log-weight and value: constants, or small tables over the drift.
 
     It holds copies of what it needs, and never touches the model again.
     """
 
-    degree: int
-    log_weights: Float[Tensor, "role term head region"]
-    values: Float[Tensor, "role term head d_model"]
-    centre: Float[Tensor, "role variable"]
-    spread: Float[Tensor, "role variable"]
+    log_weights: Float[Tensor, "entry head region"]
+    values: Float[Tensor, "entry head d_model"]
+    grid: Grid
     table: ScoreTable
     readout: Decoder
     """Only the part after the attention is used."""
@@ -78,28 +68,33 @@ class Formula:
         return answers.to(given.device)
 
     @torch.no_grad()
-    def mix(self, tokens: Int[Tensor, "batch pos"]) -> Mix:
-        parts = [self._mix(part) for part in tokens.split(max(1, _TOKENS_AT_ONCE // tokens.shape[1]))]
+    def mix(
+        self, tokens: Int[Tensor, "batch pos"], scaling: Float[Tensor, "batch type"] | None = None
+    ) -> Mix:
+        """`scaling` multiplies the counts behind the drift."""
+        rows = torch.arange(len(tokens)).split(max(1, _TOKENS_AT_ONCE // tokens.shape[1]))
+        parts = [self._mix(tokens[some], None if scaling is None else scaling[some]) for some in rows]
         return Mix(*map(torch.cat, zip(*parts, strict=True)))
 
-    def terms(
-        self, roles: Int[Tensor, "*rows"], drift: Float[Tensor, "*rows variable"]
-    ) -> Float[Tensor, "*rows term"]:
-        return powers((drift - self.centre[roles]) / self.spread[roles], self.degree)
-
-    def _mix(self, tokens: Int[Tensor, "batch pos"]) -> tuple[Tensor, Tensor, Tensor]:
-        roles, n_roles = roles_of(tokens), len(self.values)
-        drift = self.table.drift(tokens) if self.degree else self.centre[roles]
-        terms = self.terms(roles, drift)
-        weights = (terms[..., None, None] * self.log_weights[roles]).sum(2).softmax(1)
-        # Summing by role first leaves one value to look up for each role, and none for each token.
-        by_token = terms[..., None, None] * weights[:, :, None]
-        slots = (roles + n_roles * torch.arange(len(tokens))[:, None]).flatten()
-        by_role = by_token.new_zeros(len(tokens) * n_roles, *by_token.shape[2:])
-        by_role = by_role.index_add_(0, slots, by_token.flatten(0, 1)).unflatten(0, (-1, n_roles))
-        mixed = torch.einsum("brthq,rthd->bqd", by_role, self.values)
-        counts = slots.bincount(minlength=len(tokens) * n_roles).view(-1, n_roles)
-        return self._read_out(mixed), by_role[:, :, 0].mean(2).mT, counts
+    def _mix(self, tokens: Int[Tensor, "batch pos"], scaling: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        roles, n_roles = roles_of(tokens), len(self.grid.low)
+        counts = roles.new_zeros(len(roles), n_roles).scatter_add_(1, roles, torch.ones_like(roles))
+        if self.grid.is_constant:
+            shares = (counts.double().log()[..., None, None] + self.log_weights).softmax(1)
+            mixed = torch.einsum("brhq,rhd->bqd", shares, self.values)
+            return self._read_out(mixed), shares.mean(2).mT, counts
+        entries, parts = self.grid.interpolate(
+            roles.flatten(), self.table.drift(tokens, scaling).flatten(0, 1)
+        )
+        log_weights, values = (
+            embedding_bag(entries, x.flatten(1), per_sample_weights=parts, mode="sum").view(
+                *roles.shape, *x.shape[1:]
+            )
+            for x in (self.log_weights, self.values)
+        )
+        weights = log_weights.softmax(1)
+        shares = attention_by_role(weights.permute(0, 2, 3, 1), roles, n_roles).mean(1)
+        return self._read_out(torch.einsum("bthq,bthd->bqd", weights, values)), shares, counts
 
     def _read_out(
         self, mixed: Float[Tensor, "batch region d_model"]
@@ -109,7 +104,7 @@ class Formula:
         return decoder.unembed(decoder.ln_final(resid))
 
     def _checked(self, given: Tensor) -> Int[Tensor, "batch pos"]:
-        cfg, regions = self.table.cfg, len(self.values) // TYPES // 2
+        cfg, regions = self.table.cfg, len(self.grid.low) // TYPES // 2
         if given.is_floating_point() or given.ndim not in (1, 2) or not given.numel():
             raise InputError(
                 f"tokens must be integers of shape [batch, pos], not {given.dtype} {list(given.shape)}"

@@ -169,7 +169,7 @@ class Diagnosis(probes.Result):
             "faithfulness": asdict(self.faithfulness),
             "bias_tokens": {str(region): shares for region, shares in self.bias.by_region.items()},
             "formula": self.formula,
-            "drift_degree": self._formula.degree,
+            "drift_table": list(self._formula.grid.size),
             "forecasts": {
                 name: asdict(forecast) | {"by_region": list(forecast.by_region)}
                 for name, forecast in self.forecasts.items()

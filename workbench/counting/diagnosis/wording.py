@@ -6,6 +6,7 @@ import pandas as pd
 
 from workbench.counting.diagnosis.forecast import Outcome, counted_role
 from workbench.counting.diagnosis.formula import TYPES, Formula
+from workbench.counting.reading import listed
 from workbench.counting.task import TOKEN_NAMES
 
 LINE = 100
@@ -48,14 +49,14 @@ def formula_text(formula: Formula, roles: pd.DataFrame) -> str:
         "#1₂ counts the ones in region 2, #1₂₊ those between it and the next, and #[₂ its opening bracket. "
         "With no subscript, a count is of all such tokens that are not being counted. "
     )
+    (first, *others), (along, across) = formula.table.variables, formula.grid.size
     drift = (
-        "The weights are means: each role's log-weight and value drift as polynomials of degree "
-        f"{formula.degree} in ({', '.join(formula.table.variables)}), where a share is of the earlier "
-        "tokens, weighted by the encoder's score table."
+        "The weights are means. A role's weight and value drift with the token counts, weighted by the "
+        f"encoder's score table: they are read from {along} × {across} tables over {first} and, "
+        f"across, {listed(others)}."
     )
-    return "\n".join(
-        lines + textwrap.wrap(key + (drift if formula.degree else "Weights and values are constants."), LINE)
-    )
+    key += "Weights and values are constants." if formula.grid.is_constant else drift
+    return "\n".join(lines + textwrap.wrap(key, LINE))
 
 
 def _terms(roles: pd.DataFrame) -> str:

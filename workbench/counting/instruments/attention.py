@@ -80,7 +80,12 @@ class AttentionProfile(probes.Result):
         grid.index = [f"region {region}" for region in grid.index]
         grid.loc["uniform"] = self.decoder.groupby("role").uniform.mean()
         heatmap = go.Heatmap(
-            z=grid.to_numpy(), x=grid.columns, y=grid.index, zmin=0, zmax=1, texttemplate="%{z:.2f}"
+            z=grid.to_numpy(),
+            x=grid.columns.str.replace(" region", "<br>region"),
+            y=grid.index,
+            zmin=0,
+            zmax=1,
+            texttemplate="%{z:.2f}",
         )
         figure = go.Figure(heatmap.update(colorbar_title="attention")).update_xaxes(type="category")
         figure.update_yaxes(autorange="reversed", showgrid=False)
@@ -173,7 +178,11 @@ class SequenceAttention(probes.Result):
         figure.update_yaxes(rangemode="tozero", nticks=3)
         if len(first) <= 80:
             figure.update_xaxes(
-                tickvals=first.position, ticktext=first.token, tickangle=0, tickfont_size=9, ticks=""
+                tickvals=first.position,
+                ticktext=first.token.replace("BoS", "▸"),
+                tickangle=0,
+                tickfont_size=9,
+                ticks="",
             )
         theme.style(figure, self.summary(), "position (regions shaded)", height=150 + 100 * len(queries))
         return figure.update_yaxes(title_text="attention", row=len(queries) // 2 + 1)

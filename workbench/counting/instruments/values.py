@@ -66,7 +66,8 @@ class TwoShapes(probes.Result):
         counts = sorted(rows.n.unique())
         figure = go.Figure()
         for number, n in enumerate(counts[:: max(1, len(counts) // 5)]):
-            near = rows[(rows.n == n) & (rows[["model", "formula"]].max(axis=1) > 1e-4)]
+            likely = rows[["model", "formula"]].max(axis=1) > 1e-3
+            near = rows[(rows.n == n) & (likely | ((rows.answer - n).abs() <= 1))]
             shared = {"x": near.answer, "showlegend": number == 0, "hovertext": f"n = {n}"}
             figure.add_bar(
                 y=near.model, name="model", legendgroup="model", marker_color=theme.SKY, width=0.8, **shared
@@ -99,14 +100,26 @@ class TwoShapes(probes.Result):
         return theme.style(figure, title, "answer", "logit, less its mean")
 
     def plot_widths(self) -> go.Figure:
+        """The width of the model's output in every region, and of the formula's where it fits best."""
         figure = go.Figure()
         for region, rows in self.widths.groupby("region"):
-            shared = {"x": rows.n, "legendgroup": str(region), "line_color": region_colour(region)}
-            figure.add_scatter(y=rows.model, name=f"region {region}", mode="markers", **shared)
             figure.add_scatter(
-                y=rows.formula, name="two shapes", mode="lines", line_width=1, showlegend=False, **shared
+                x=rows.n,
+                y=rows.model,
+                name=f"model, region {region}",
+                mode="markers",
+                marker_color=region_colour(region),
             )
-        title = f"The output is {self.widening:.1f} times as wide at large counts as at small ones"
+        rows = self.widths[self.widths.region == self.best_region]
+        line = {"color": theme.colour("formula"), "width": 1.5}
+        figure.add_scatter(
+            x=rows.n, y=rows.formula, name=f"two shapes, region {self.best_region}", mode="lines", line=line
+        )
+        by_count = self.widths.groupby("n").model.mean()
+        title = (
+            f"The output's standard deviation is {by_count.iloc[0]:.2f} at n = {by_count.index[0]} "
+            f"and {by_count.iloc[-1]:.2f} at n = {by_count.index[-1]}"
+        )
         return theme.style(figure, title, "true count n", "standard deviation of the output")
 
     def _region(self, region: int | None) -> int:

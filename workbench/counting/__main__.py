@@ -1,0 +1,48 @@
+"""`python -m workbench.counting`: record an audit of a sweep's models, or a run's development."""
+
+import shlex
+import sys
+from pathlib import Path
+
+from workbench.arguments import Parser, exit_status
+from workbench.errors import InputError
+
+
+def main(arguments: list[str]) -> None:
+    parser = Parser(prog="python -m workbench.counting", description="Record a result that the report reads.")
+    parser.add_argument("what", choices=["audit", "development"])
+    parser.add_argument(
+        "folder", type=Path, help="audit: a sweep's folder; development: a run with checkpoints"
+    )
+    parser.add_argument("--out", type=Path, required=True, help="the folder to write")
+    parser.add_device()
+    given = parser.parse_args(arguments)
+
+    from tqdm.auto import tqdm
+
+    from workbench.counting.audit import Audit
+    from workbench.counting.checkpoints import development
+    from workbench.counting.recorded import Recorded
+    from workbench.counting.task import Counting
+    from workbench.training.record import Record
+    from workbench.training.runs import load_run
+
+    Recorded.require_room(given.out)
+    if given.what == "development":
+        run = load_run(given.folder, Counting, given.device)
+        trained_by, table = run.record.command, development(run).table
+    else:
+        folders = [config.parent for config in sorted(given.folder.glob("runs/*/config.json"))]
+        folders = [folder for folder in folders if Record.read(folder).accuracy is not None]
+        if not folders:
+            raise InputError(f"{given.folder} is not a sweep's folder with finished runs")
+        runs = (load_run(folder, Counting, given.device) for folder in tqdm(folders, unit="model"))
+        trained_by, table = Record.read(folders[0]).command, Audit.of(runs).table
+    Recorded(table, shlex.join(["python", "-m", "workbench.counting", *arguments]), trained_by).write(
+        given.out
+    )
+    print(f"{given.out}: {len(table)} rows")
+
+
+if __name__ == "__main__":
+    sys.exit(exit_status(main, sys.argv[1:]))

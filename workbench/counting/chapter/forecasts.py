@@ -1,0 +1,285 @@
+"""The sections on forecasting: one model's diagnosis, three models side by side, and the audit."""
+
+from collections.abc import Sequence
+
+import pandas as pd
+import plotly.graph_objects as go
+from plotly.subplots import make_subplots
+
+from probes import theme
+from workbench.counting.audit import HELD_OUT, LEAST_ACCURACY, Audit
+from workbench.counting.diagnosis import Diagnosis, diagnose
+from workbench.counting.recorded import Recorded
+from workbench.counting.task import Counting
+from workbench.findings import Check, Figure, Finding, Listing, Section, Table
+from workbench.training.runs import Run
+
+_AGREEMENTS = {
+    "agreement": "formula gives the model's answer",
+    "agreement_without_drift": "without drift",
+    "measured": "true count does",
+    "wrong_matched": "formula gives its wrong answers",
+}
+
+
+def forecast_section(diagnosis: Diagnosis, verified: pd.DataFrame) -> Section:
+    fit = diagnosis.faithfulness
+    opening = (
+        "If the account above is complete, we need no encoder and no attention to know the model's answer. A "
+        "role is a token type between two given delimiters. We give each role a weight and a value, fitted "
+        "on in-distribution sequences, then count the roles in a new input and apply the model's read-out."
+    )
+    faithful = (
+        f"On fresh in-distribution sequences the formula gives the model's own answer {fit.formula:.1%} of "
+        f"the time, or {fit.without_drift:.1%} without drift. Giving the true count scores "
+        f"{fit.true_count:.1%}."
+    )
+    if diagnosis.doubt:
+        return Section("No forecast", (opening, faithful, diagnosis.summary()))
+    rows = verified.set_index("shift")
+    agreements = _agreements(rows)
+    agreements.insert(0, "shift", [diagnosis.forecasts[name].setting for name in rows.index])
+    checks = [Check("Mean error of the forecasts", (rows.forecast - rows.measured).abs().mean(), "≤", 0.05)]
+    for name in rows.index.intersection(["fewer_regions", "longer"]):
+        row, setting = rows.loc[name], diagnosis.forecasts[name].setting
+        checks.append(
+            Check(f"Agreement with {setting} (true count: {row.measured:.1%})", row.agreement, "≥", 0.85)
+        )
+        if row.wrong:
+            checks.append(
+                Check(f"Wrong answers matched with {setting} (true count: 0%)", row.wrong_matched, "≥", 0.6)
+            )
+    return Section(
+        "A formula that predicts the mistakes",
+        (
+            opening,
+            Listing(diagnosis.formula),
+            faithful + " Applied to shifted inputs, which the model has not been run on, it forecasts this.",
+            Table("forecasts", _reasons(diagnosis), "Each forecast, with the reason that the formula gives."),
+            Figure(
+                "forecast-and-measured",
+                _forecast_figure(diagnosis, rows),
+                verified,
+                "The forecasts were made first. The model was then run on other sequences.",
+            ),
+            Table(
+                "agreement", agreements, "Answer by answer. Giving the true count matches no wrong answer."
+            ),
+            Finding(
+                "A formula over role counts predicts this model's mistakes under a shift.",
+                tuple(checks),
+                ours=True,
+            ),
+        ),
+    )
+
+
+def _percent(value: float) -> str:
+    return "none" if pd.isna(value) else f"{value:.1%}"
+
+
+def _agreements(scores: pd.DataFrame) -> pd.DataFrame:
+    return scores[list(_AGREEMENTS)].map(_percent).rename(columns=_AGREEMENTS)
+
+
+def _reasons(diagnosis: Diagnosis) -> pd.DataFrame:
+    table = diagnosis.table
+    accuracy = table.accuracy.map(_percent)
+    return pd.DataFrame({"shift": table.setting, "forecast": accuracy, "reason": table.reason})
+
+
+def _forecast_figure(diagnosis: Diagnosis, rows: pd.DataFrame) -> go.Figure:
+    settings, figure = [diagnosis.forecasts[name].setting for name in rows.index], go.Figure()
+    figure.add_bar(x=settings, y=rows.forecast, name="forecast", marker_color=theme.colour("forecast"))
+    figure.add_bar(x=settings, y=rows.measured, name="measured", marker_color=theme.colour("model"))
+    theme.reference_line(figure, diagnosis.faithfulness.true_count, "in distribution")
+    error = 100 * (rows.forecast - rows.measured).abs().max()
+    title = f"Every forecast is within {error:.1f} points of the measured accuracy"
+    return theme.style(figure.update_yaxes(tickformat=".0%", range=[0, 1.08]), title, "shift", "accuracy")
+
+
+def side_by_side_section(runs: Sequence[Run], audit: Audit) -> Section:
+    diagnoses = {run.name: diagnose(run.model, Counting(**dict(run.task))) for run in runs}
+    table = pd.concat([diagnoses[run.name].verify(run.model).assign(model=run.name) for run in runs])
+    usual = pd.Series({name: one.faithfulness.true_count for name, one in diagnoses.items()})
+    measured = table.pivot(index="model", columns="shift", values="measured")
+    origins = [
+        (run.name, _percent(usual[run.name]), diagnoses[run.name].bias.in_words(), run.record.note)
+        for run in runs
+    ]
+    audited = audit.table.dropna(subset="measured")
+
+    def link(bias: str, shift: str) -> float:
+        rows = audited[audited["shift"] == shift]
+        return float(rows[f"bias_share_{bias}"].corr(rows.accuracy - rows.measured, method="spearman"))
+
+    return Section(
+        "Equal accuracy, different failures",
+        (
+            "In training, the length and the number of regions never change, so any of several counts can "
+            "serve as the constant. Accuracy cannot tell which a model took, and the choice decides where "
+            "it fails.",
+            Table(
+                "three-models",
+                pd.DataFrame(origins, columns=["model", "accuracy", "bias tokens", "how it was obtained"]),
+                "Three shipped models at length 64.",
+            ),
+            Figure(
+                "three-failures",
+                _side_by_side_figure(diagnoses, table, usual),
+                table,
+                "Top: each region's attention outside its own ones. Bottom: accuracy under each shift, with "
+                "the forecast marked; the dashed line is accuracy in distribution.",
+            ),
+            Finding(
+                "Finding 6: out-of-distribution generalisation is directly linked to which tokens serve as "
+                "the bias.",
+                (
+                    Check("Spread of the three in distribution", usual.max() - usual.min(), "≤", 0.02),
+                    Check(
+                        "Their spread with three regions",
+                        measured.fewer_regions.max() - measured.fewer_regions.min(),
+                        "≥",
+                        0.2,
+                    ),
+                    Check(
+                        "Their spread on shorter inputs",
+                        measured.shorter.max() - measured.shorter.min(),
+                        "≥",
+                        0.2,
+                    ),
+                    Check(
+                        "Audited models: rank correlation of the bias on `0` with the loss on shorter inputs",
+                        link("zeros", "shorter"),
+                        "≥",
+                        0.5,
+                        ".2f",
+                    ),
+                    Check(
+                        "And of the bias on brackets with the loss with three regions",
+                        link("brackets", "fewer_regions"),
+                        "≥",
+                        0.5,
+                        ".2f",
+                    ),
+                ),
+                published="A BoS bias survives both shifts, a `]` bias fails with three regions, "
+                "and a `0` bias at another length.",
+            ),
+        ),
+    )
+
+
+def _side_by_side_figure(diagnoses: dict[str, Diagnosis], table: pd.DataFrame, usual: pd.Series) -> go.Figure:
+    figure = make_subplots(
+        2,
+        len(diagnoses),
+        subplot_titles=list(diagnoses),
+        shared_yaxes=True,
+        vertical_spacing=0.16,
+        horizontal_spacing=0.03,
+    )
+    for column, (name, diagnosis) in enumerate(diagnoses.items(), 1):
+        for token, rows in diagnosis.bias.table.groupby("token", sort=False):
+            label = "other 1s" if token == "1" else token
+            look = {"name": label, "legendgroup": label, "marker_color": theme.colour(token)}
+            listed = any(trace.name == label for trace in figure.data)
+            figure.add_bar(x=rows.region, y=rows.share, showlegend=not listed, row=1, col=column, **look)
+        rows = table[table.model == name]
+        shared = {
+            "x": rows["shift"].str.replace("_", " "),
+            "showlegend": column == 1,
+            "row": 2,
+            "col": column,
+        }
+        figure.add_bar(
+            y=rows.measured,
+            name="measured",
+            legendgroup="measured",
+            marker_color=theme.colour("model"),
+            **shared,
+        )
+        marker = {
+            "color": theme.ORANGE,
+            "symbol": "diamond",
+            "size": 9,
+            "line": {"color": theme.INK, "width": 1},
+        }
+        figure.add_scatter(
+            y=rows.forecast, name="forecast", legendgroup="forecast", mode="markers", marker=marker, **shared
+        )
+        figure.add_hline(
+            usual[name], line={"dash": "dash", "color": theme.GREY, "width": 1}, row=2, col=column
+        )
+    figure.update_layout(barmode="stack", legend_traceorder="normal").update_annotations(font_size=13)
+    figure.update_yaxes(tickformat=".0%", range=[0, 1.06]).update_xaxes(type="category")
+    worst = table.measured.min()
+    title = (
+        f"All three score {usual.min():.1%} or more in distribution, and as little as {worst:.0%} outside it"
+    )
+    theme.style(figure, title, "shift", "accuracy", height=640).update_xaxes(title_text="region", row=1)
+    return figure.update_yaxes(title_text="share of the bias", row=1, col=1)
+
+
+def audit_section(recorded: Recorded) -> Section:
+    audit = Audit(recorded.table)
+    models, scores = audit.models, audit.by_shift
+    held_out, weak = models[models.half == HELD_OUT], models.accuracy < LEAST_ACCURACY
+    table = _agreements(scores)
+    table.insert(0, "models", scores.models)
+    table.insert(0, "shift", scores.index.str.replace("_", " "))
+    return Section(
+        "An audit of the forecasts",
+        (
+            f"The audit has {len(models)} models at length 64, which differ in seed, BoS, position code and "
+            f"decoder. The method was fixed without a look at the {len(held_out)} with odd seeds, and is "
+            f"scored on those. Only models under {LEAST_ACCURACY:.0%} in distribution are left out: "
+            f"{weak.sum()} in all, and {weak[held_out.index].sum()} of the held-out ones. Learned positions "
+            "cannot read a longer input.",
+            Figure(
+                "audit",
+                audit.plot(),
+                recorded.table,
+                "A point per held-out model; a perfect forecast lies on the diagonal. Crosses are the "
+                "baseline that assumes in-distribution accuracy holds.",
+                recorded.command,
+            ),
+            Table(
+                "audit-agreement",
+                table,
+                "Held-out models, answer by answer. The last column pools their wrong answers.",
+                recorded.command,
+            ),
+            Finding(
+                "On models that the method was not developed on, it predicts the answers and the accuracy "
+                "under a shift.",
+                (
+                    Check(
+                        "Agreement: three regions, shorter and longer (true count: "
+                        f"{audit.mean('measured'):.1%})",
+                        audit.mean("agreement"),
+                        "≥",
+                        0.9,
+                    ),
+                    Check(
+                        "Wrong answers matched with three regions (true count: 0%)",
+                        scores.wrong_matched["fewer_regions"],
+                        "≥",
+                        0.8,
+                    ),
+                    Check(
+                        f"Mean error of the forecast (baseline: {scores.baseline_error.mean():.1%})",
+                        scores.error.mean(),
+                        "≤",
+                        0.05,
+                    ),
+                    Check(
+                        "Held-out models that lose 20 points under some shift", audit.failing, "≥", 4, ".0f"
+                    ),
+                    Check("Held-out models left undetermined", audit.undetermined, "≤", 0.25, ".0%"),
+                    Check("Models trained", len(models), "≥", 24, ".0f"),
+                ),
+                ours=True,
+            ),
+        ),
+    )

@@ -1,0 +1,178 @@
+"""The sections on training: which architectures learn the task, and in what order the parts appear."""
+
+import pandas as pd
+import plotly.graph_objects as go
+from plotly.subplots import make_subplots
+
+from probes import theme
+from workbench.counting.checkpoints import Development
+from workbench.counting.recorded import Recorded
+from workbench.findings import Check, Figure, Finding, Section, Table
+from workbench.training.sweeps.results import Sweep
+
+_SCORES = {
+    "accuracy": "in distribution",
+    "accuracy_shorter": "shorter",
+    "accuracy_fewer_regions": "three regions",
+}
+_CODES = {"none": "NoPE", "rotary": "rotary", "learned": "learned", "alibi": "ALiBi"}
+# Top-1 percent at length 512 as (median, best), read from the paper's figures, in the order of _SCORES.
+# It gives learned positions with and without BoS together, and ALiBi (slope 0.01) with BoS only.
+_PUBLISHED_CAUSAL = {
+    ("none", True): (("10", 95), ("10", 100), ("6", 89)),
+    ("none", False): (("10", 93), ("14", 99), ("5", 7)),
+    ("rotary", True): (("31", 95), ("23", 99), ("26", 88)),
+    ("rotary", False): (("92", 94), ("11", 98), ("79", 86)),
+    ("learned", True): (("14", 44), ("10–12", 49), ("11–12", 33)),
+    ("learned", False): (("14", 44), ("10–12", 49), ("11–12", 33)),
+    ("alibi", True): (("22", 75), ("12", 81), ("21", 65)),
+}
+_PUBLISHED_BIDIRECTIONAL_BEST = (24, 13, 14)
+
+
+def grid_section(sweep: Sweep) -> Section:
+    runs = sweep.table[sweep.table.status == "finished"]
+    causal, bidirectional = runs.accuracy[runs.causal], runs.accuracy[~runs.causal]
+    by_code = runs[runs.causal].groupby("positions").accuracy
+    best, median = by_code.max().reindex(list(_CODES)), by_code.median().reindex(list(_CODES))
+    missing = len(sweep.table) - len(runs)
+    return Section(
+        "Which architectures learn it",
+        (
+            f"The paper's grid, with its cross-attention-only decoder, in {len(runs)} runs"
+            + f" ({missing} more of the sweep are not recorded)" * bool(missing)
+            + ". Ours is at length 64, with a length curriculum and Muon; the paper's is at length 512, "
+            "with an unpublished sampler and optimiser. So compare the order of the cells, and not their "
+            "levels. `data/sweeps/counting-paper.toml` is the same grid at length 512.",
+            Figure(
+                "grid",
+                _grid_figure(runs),
+                runs,
+                "A dot per seed. Shorter means length 38 here and 300 in the paper. For bidirectional "
+                "models the paper's mark is its best over all position codes.",
+                sweep.command,
+            ),
+            Table(
+                "grid-cells",
+                _grid_table(runs),
+                "Accuracy in percent, as median / best over seeds.",
+                sweep.command,
+            ),
+            Finding(
+                "Finding 1: causal transformers far outperform bidirectional ones, which fail with any "
+                "position code.",
+                (
+                    Check("Best causal run", causal.max(), "≥", 0.9),
+                    Check(
+                        "Median causal run less the median bidirectional one",
+                        causal.median() - bidirectional.median(),
+                        "≥",
+                        0.2,
+                    ),
+                    Check("Best bidirectional run", bidirectional.max(), "≤", 0.5),
+                ),
+                published="At best 95% causal and 24% bidirectional, at length 512 with a "
+                "cross-attention-only decoder and an unpublished sampler.",
+            ),
+            Finding(
+                "Finding 2: no position code gives the best model, but rotary trains more consistently.",
+                (
+                    Check(
+                        "Best NoPE run less the best with a code",
+                        best["none"] - best.drop("none").max(),
+                        "≥",
+                        0,
+                        ".2%",
+                    ),
+                    Check(
+                        "Median rotary run less the median NoPE one",
+                        median["rotary"] - median["none"],
+                        "≥",
+                        0.05,
+                        ".2%",
+                    ),
+                ),
+                published="Medians of 10% for NoPE, and 31% and 92% for rotary with and without BoS.",
+            ),
+        ),
+    )
+
+
+def _cells(runs: pd.DataFrame) -> list[tuple[str, pd.DataFrame, tuple]]:
+    """Each cell's name, its runs, and the paper's median and best for each score."""
+    cells = []
+    for (causal, code, bos), rows in runs.groupby(["causal", "positions", "bos"]):
+        published: tuple = tuple((None, best) for best in _PUBLISHED_BIDIRECTIONAL_BEST)
+        if causal:
+            published = _PUBLISHED_CAUSAL.get((code, bos), ((None, None),) * len(_SCORES))
+        name = f"{'causal' if causal else 'bidirectional'}, {_CODES[code]}, {'BoS' if bos else 'no BoS'}"
+        cells.append(((not causal, list(_CODES).index(code), not bos), (name, rows, published)))
+    return [cell for _, cell in sorted(cells, key=lambda pair: pair[0])]
+
+
+def _grid_table(runs: pd.DataFrame) -> pd.DataFrame:
+    table = []
+    for name, rows, published in _cells(runs):
+        row = {"encoder": name, "seeds": len(rows)}
+        for (column, label), (median, best) in zip(_SCORES.items(), published, strict=True):
+            row[label] = f"{100 * rows[column].median():.1f} / {100 * rows[column].max():.1f}"
+            row[f"paper, {label}"] = "" if best is None else f"{median} / {best}" if median else f"≤ {best}"
+        table.append(row)
+    return pd.DataFrame(table)
+
+
+def _grid_figure(runs: pd.DataFrame) -> go.Figure:
+    cells = _cells(runs)
+    figure = make_subplots(
+        1, len(_SCORES), subplot_titles=list(_SCORES.values()), shared_yaxes=True, horizontal_spacing=0.04
+    )
+    for number, column in enumerate(_SCORES):
+        ours = [(score, name) for name, rows, _ in cells for score in rows[column]]
+        theirs = [(paper[number][1] / 100, name) for name, _, paper in cells if paper[number][1] is not None]
+        for points, label, marker in (
+            (ours, "ours", {"color": theme.colour("trained"), "opacity": 0.65, "size": 8}),
+            (
+                theirs,
+                "paper's best",
+                {"color": theme.colour("published"), "symbol": "line-ns-open", "size": 12},
+            ),
+        ):
+            look = {"name": label, "legendgroup": label, "showlegend": number == 0, "marker": marker}
+            figure.add_scatter(
+                x=[x for x, _ in points],
+                y=[y for _, y in points],
+                mode="markers",
+                row=1,
+                col=number + 1,
+                **look,
+            )
+    figure.update_xaxes(tickformat=".0%", range=[0, 1.05], dtick=0.5).update_yaxes(autorange="reversed")
+    figure.update_annotations(font_size=13)
+    medians = runs.groupby("causal").accuracy.median().rename({True: "causal", False: "bidirectional"})
+    title = "The median run scores " + " and ".join(
+        f"{score:.1%} if {kind}" for kind, score in medians[::-1].items()
+    )
+    return theme.style(figure, title, "accuracy", height=200 + 24 * len(cells))
+
+
+def development_section(recorded: Recorded, name: str) -> Section:
+    development = Development(recorded.table)
+    steps = development.onsets
+    return Section(
+        "How the mechanism develops",
+        (
+            f"We follow {name} through {len(recorded.table)} checkpoints, each at the length that it was "
+            "then being trained on. A part has appeared once its measure stays over half way to its final "
+            f"value. {development.summary()}. Moving a region code moves the count from step "
+            f"{steps['followed']}. This is one run, and the order may differ in others.",
+            Figure(
+                "development",
+                development.plot(),
+                recorded.table,
+                "Separation is the share of the variance among the ones that their region explains. Focus "
+                "is the share of the attention on ones that is in the right region. The bias curve is the "
+                "accuracy lost by hiding each region's final main bias token.",
+                recorded.command,
+            ),
+        ),
+    )

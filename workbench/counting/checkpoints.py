@@ -1,0 +1,104 @@
+"""Development: when, during training, each part of the mechanism appears."""
+
+from dataclasses import dataclass
+
+import pandas as pd
+import plotly.graph_objects as go
+
+import probes
+from probes import theme
+from workbench.counting.instruments.attention import attention_profile
+from workbench.counting.instruments.bias import bias_tokens
+from workbench.counting.instruments.regions import move_region_code
+from workbench.counting.reading import checked, draw, memory_site, record, regions_of_ones
+from workbench.counting.task import Counting
+from workbench.errors import InputError
+from workbench.models.encoder_decoder import EncoderDecoder
+from workbench.task import UNSCORED
+from workbench.training.runs import Run
+
+MEASURES = {
+    "separation": "regions separate",
+    "followed": "counts follow the code",
+    "focus": "decoder's focus",
+    "bias": "bias tokens matter",
+    "accuracy": "accuracy",
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Development(probes.Result):
+    """A row per checkpoint, measured at the length that it was being trained on.
+
+    `separation` is the share of the variance of the ones' encodings that their region explains, `followed`
+    the causal test of `region_code`, and `focus` that of `attention_profile`. `bias` is the accuracy lost
+    by hiding the token type that is each region's main bias at the end.
+    """
+
+    table: pd.DataFrame
+
+    @property
+    def onsets(self) -> dict[str, int]:
+        """For each measure, the step from which it stays over half way from its first value to its last."""
+        steps = {}
+        for name in MEASURES:
+            values = self.table[name]
+            passed = values >= (values.iloc[0] + values.iloc[-1]) / 2
+            steps[name] = int(self.table.step[passed[::-1].cummin()[::-1].idxmax()])
+        return steps
+
+    def summary(self) -> str:
+        steps = self.onsets
+        return (
+            f"The regions separate by step {steps['separation']}, the decoder focuses by step "
+            f"{steps['focus']}, and the final bias tokens matter from step {steps['bias']}"
+        )
+
+    def plot(self) -> go.Figure:
+        table, figure = self.table, go.Figure()
+        colours = (theme.GREEN, theme.BLUE, theme.VERMILION, theme.PINK, theme.INK)
+        for (column, name), colour in zip(MEASURES.items(), colours, strict=True):
+            figure.add_scatter(x=table.step, y=table[column], name=name, mode="lines", line_color=colour)
+        line = {"color": theme.GREY, "dash": "dot", "shape": "vh"}
+        figure.add_scatter(
+            x=table.step,
+            y=table.length / table.length.max(),
+            name="length ÷ full length",
+            mode="lines",
+            line=line,
+        )
+        figure.update_xaxes(type="log", dtick="D2").update_yaxes(tickformat=".0%")
+        return theme.style(figure, self.summary(), "training step", "share")
+
+
+def development(run: Run, n: int = 256) -> Development:
+    """Measure each checkpoint of a run that was trained with `--checkpoints`."""
+    task, models = Counting(**dict(run.task)), run.checkpoints()
+    if not models:
+        raise InputError(f"{run.name} has no checkpoints: train it with --checkpoints 24")
+    final = bias_tokens(run.model, task).table.sort_values("share").groupby("region").token.last()
+    lengths, rows = run.metrics.set_index("step").length, []
+    for step, model in sorted(models.items()):
+        current = task.vary(length=int(lengths[step]))
+        rows.append(
+            {"step": step, "length": current.length} | _measure(checked(model, task), current, final, n)
+        )
+    return Development(pd.DataFrame(rows))
+
+
+def _measure(model: EncoderDecoder, task: Counting, final_bias: pd.Series, n: int) -> dict[str, float]:
+    tokens = draw(task, 2 * n, 0).tokens
+    memory, region = record(model, tokens, memory_site(model)), regions_of_ones(tokens)
+    moves = move_region_code(model, task, memory, region, 0)
+    groups = [memory[region == number] for number in range(1, task.regions + 1)]
+    within = sum(len(group) * group.var(0, correction=0).sum() for group in groups)
+    ones = memory[region != UNSCORED]
+    table = bias_tokens(model, task, n).table
+    main = table[table.token == table.region.map(final_bias)]
+    return {
+        "separation": float(1 - within / (len(ones) * ones.var(0, correction=0).sum())),
+        "followed": float(moves.followed[0]),
+        "focus": attention_profile(model, task, n).focus,
+        "bias": float((main.accuracy - main.accuracy_hidden).mean()),
+        "accuracy": float(main.accuracy.mean()),
+    }
