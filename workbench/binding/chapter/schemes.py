@@ -90,7 +90,10 @@ def calibration(runs: Mapping[str, Run]) -> Section:
 
 def final_states(runs: Mapping[str, Run]) -> Section:
     table = scores(
-        {name: decompose(run.model, run.task, _COMPARED) for name, run in runs.items()},
+        {
+            name: decompose(run.model, run.task, _COMPARED if name in ORDERED else PLAIN_SCHEMES)
+            for name, run in runs.items()
+        },
         published.FINAL_STATES,
     )
     score = _substitution(table)
