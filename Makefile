@@ -23,7 +23,7 @@ benchmarks: $(READY)
 
 gpu: $(READY)
 	$(PYTHON) -c "import torch; torch.cuda.init()"
-	$(PYTHON) -m pytest -q -m gpu tests/gpu
+	$(PYTHON) -m pytest -q -m gpu tests/gpu tests/probes
 	$(PYTHON) -m benchmarks --device cuda
 
 .venv/installed: pyproject.toml constraints.txt
