@@ -8,7 +8,7 @@ from torch import Tensor
 def _angles(positions: Int[Tensor, " pos"], width: int, dtype: torch.dtype) -> Float[Tensor, "pos pair"]:
     precision = torch.promote_types(dtype, torch.float32)
     exponents = torch.arange(0, width, 2, device=positions.device, dtype=precision) / width
-    return positions[:, None] / 10_000**exponents
+    return positions[:, None] / torch.pow(10_000, exponents)
 
 
 def sinusoidal(positions: Int[Tensor, " pos"], width: int, dtype: torch.dtype) -> Float[Tensor, "pos width"]:
@@ -30,7 +30,7 @@ def alibi(
 ) -> Float[Tensor, "head query key"]:
     """A penalty that grows with distance (Press et al. 2022)."""
     heads = torch.arange(1, n_heads + 1, device=distance.device, dtype=dtype)
-    slopes = 2 ** (-8 * heads / n_heads) if slope is None else torch.full_like(heads, slope)
+    slopes = torch.exp2(-8 * heads / n_heads) if slope is None else torch.full_like(heads, slope)
     return -slopes[:, None, None] * distance.abs()
 
 

@@ -54,7 +54,7 @@ class Learner:
         models = [config.replace(device="cpu").build(seed) for seed in seeds]
         self.optimizer = Optimizer([model.state_dict() for model in models], recipe, device)
         self._objective = _Objective(models[0].to(device), self.task)
-        self._graphed = Graphed(self.step) if device.type == "cuda" else None
+        self._graphed = Graphed(self.step) if device.type == "cuda" and recipe.cuda_graph else None
 
     def draw(self, first_step: int, steps: int, length: int) -> dict[str, Tensor]:
         """A block's data, as `[step, seed, batch, ...]`. Seed and step fix it: no state needs saving."""

@@ -47,6 +47,8 @@ class Recipe(Settings):
     """Cumulative trains the logits as running sums over ordered classes. The saved W_U is an ordinary one."""
     precision: Literal["full", "bfloat16"] = "full"
     """bfloat16 runs the forward pass in mixed precision. Weights keep the model's dtype."""
+    cuda_graph: bool = True
+    """On CUDA, replay each step as a graph. Turn it off if a task's `forward` reads values on the host."""
     block_steps: PositiveInt = 25
     """Steps between readings of the metrics, which are the only waits for the device."""
     checkpoints: NonNegativeInt = 0
