@@ -49,7 +49,8 @@ class Batched:
             self._on_device[device] = {key: torch.tensor(x, device=device) for key, x in self._arrays.items()}
         arrays, places = self._on_device[device], torch.arange(symbols.shape[1], device=device)
         visible = mask[:, None, :] & (places <= places[:, None]) if self.causal else mask[:, None, :]
-        codes, matrices = {tokens: symbols, indices: places.expand_as(symbols)}, {}
+        codes = {tokens: symbols, indices: places.expand_as(symbols)}
+        matrices: dict[SOp, Tensor] = {}
         for op in self.layout.variables:
             if isinstance(op, Attend):
                 selected = visible

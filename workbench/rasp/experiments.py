@@ -1,5 +1,7 @@
 """The measurements behind the report's chapter."""
 
+import tomllib
+
 import pandas as pd
 
 from workbench.rasp.compiler.compiled import compile
@@ -7,6 +9,7 @@ from workbench.rasp.diagnosis import check
 from workbench.rasp.language import SOp, aggregate, indices, select, selector_width, tokens
 from workbench.rasp.library import PROGRAMS
 from workbench.rasp.task import Rasp
+from workbench.training.sweeps.results import Sweep
 
 # Layers, heads, and accuracy at that size, with a head fewer and with a layer fewer, at width 256 and
 # lengths to 100. They come from a second-hand note on the tables of Weiss, Goldberg and Yahav.
@@ -84,3 +87,17 @@ def cross_examination(length: int, n: int) -> pd.DataFrame:
                 )
             )
     return pd.DataFrame(rows, columns=["model", "program", "agreement", "passed", "tests", "accepted"])
+
+
+def sweep_length(sweep: Sweep) -> int:
+    return int(tomllib.loads(sweep.file)["task"]["length"])
+
+
+def commonest_answers(sweep: Sweep) -> dict[str, float]:
+    """The accuracy of always giving a task's commonest answer."""
+    shares = {}
+    for name in sweep.table.program.unique():
+        targets = Rasp(program=name, length=sweep_length(sweep)).sample(2000, device="cpu").targets
+        counts = targets[targets >= 0].bincount()
+        shares[name] = float(counts.max() / counts.sum())
+    return shares

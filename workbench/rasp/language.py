@@ -209,7 +209,9 @@ def combine(selector: Selector, matrix_of: Callable[[Comparison], Any]) -> Any:
     if isinstance(selector, Comparison):
         return matrix_of(selector)
     parts = [combine(part, matrix_of) for part in selector.parts]
-    return {"&": operator.and_, "|": operator.or_, "~": operator.invert}[selector.symbol](*parts)
+    if selector.symbol == "~":
+        return ~parts[0]
+    return parts[0] & parts[1] if selector.symbol == "&" else parts[0] | parts[1]
 
 
 def _literal(value: Any) -> str:

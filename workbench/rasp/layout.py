@@ -120,7 +120,9 @@ class Layout:
             late = isinstance(op, Attend) or op in self._delayed
             self.stage[op] = max(self.stage[operand] for operand in self.operands(op)) + late
             if isinstance(op, Attend):
-                groups.setdefault((self.stage[op], type(op), _structure(op.selector)), []).append(op)
+                groups.setdefault(
+                    (self.stage[op], isinstance(op, Width), _structure(op.selector)), []
+                ).append(op)
                 continue
             # Token and position embeddings are added, so a function of both has to wait for an MLP.
             if self.stage[op] == 0 and len(self._sources(op)) > 1:

@@ -28,6 +28,7 @@ from workbench.rasp.values import identity
 VOCABULARIES: tuple[Any, ...] = ("abc", (0, 1, 2), (-1.5, 0.1, 4))
 ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.truediv, operator.floordiv, operator.mod)
 LOGIC = (operator.and_, operator.or_, operator.xor)
+UNARY: tuple[Callable[[Any], Any], ...] = (operator.neg, operator.invert, abs, round)
 CONSTANTS = (-1, 0.3, 0.5, 1, 2, 3)
 
 
@@ -52,7 +53,7 @@ class Generator:
         forms: list[Callable[[], SOp]] = [
             lambda: pick(ARITHMETIC)(deep, pick([self._shallow(depth), pick(CONSTANTS)])),
             lambda: pick([*PREDICATES.values(), *LOGIC])(deep, pick([self._shallow(depth), pick(CONSTANTS)])),
-            lambda: pick([operator.neg, operator.invert, abs, round])(deep),
+            lambda: pick(UNARY)(deep),
             lambda: where(deep > pick(CONSTANTS), self._shallow(depth), pick(CONSTANTS)),
             lambda: selector_width(self.selector(deep, depth)),
             lambda: aggregate(self.selector(deep, depth), self._shallow(depth), pick([0, *CONSTANTS])),
@@ -70,7 +71,8 @@ class Generator:
 
     def selector(self, operand: SOp, depth: int) -> Selector:
         pick = self.draws.choice
-        selector = select(*self.draws.sample([operand, self._shallow(depth)], 2), pick(list(PREDICATES)))
+        keys, queries = self.draws.sample([operand, self._shallow(depth)], 2)
+        selector = select(keys, queries, pick(list(PREDICATES)))
         for _ in range(pick([0, 0, 1, 1, 2])):
             sides = pick([(tokens, tokens), (indices, indices), (self.number(0), self.number(0))])
             selector = pick([operator.and_, operator.or_])(selector, select(*sides, pick(list(PREDICATES))))

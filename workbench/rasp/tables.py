@@ -10,7 +10,6 @@ from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from fractions import Fraction
 from functools import cached_property
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -57,7 +56,7 @@ class Tables:
     def __init__(self, program: SOp, vocab: Iterable[Any], max_length: int, causal: bool) -> None:
         if not isinstance(program, SOp):
             raise InputError(f"a RASP program is needed, not a {type(program).__name__}")
-        if not isinstance(max_length, Integral) or not 1 <= max_length <= MAX_LENGTH:
+        if not isinstance(max_length, int | np.integer) or not 1 <= max_length <= MAX_LENGTH:
             raise InputError(
                 f"max_length must be a whole number from 1 to {MAX_LENGTH}, not {max_length!r:.40}"
             )

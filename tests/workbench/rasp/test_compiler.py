@@ -100,7 +100,7 @@ def test_random_programs():
 
 @pytest.mark.slow
 def test_many_random_programs():
-    assert_no_silent_disagreement(range(30, 200), 5)
+    assert_no_silent_disagreement(range(200), 5)
 
 
 def test_the_random_programs_use_every_primitive():

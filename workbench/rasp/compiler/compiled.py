@@ -76,7 +76,8 @@ class Compiled:
     @property
     def task(self) -> Rasp:
         """The program as a task, with this model's tokens and classes."""
-        return Rasp(program=self.program, symbols=self.vocab, length=self.max_length, causal=self.causal)
+        program: Any = self.program
+        return Rasp(program=program, symbols=self.vocab, length=self.max_length, causal=self.causal)
 
     @property
     def encodings(self) -> pd.DataFrame:

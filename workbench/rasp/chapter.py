@@ -1,0 +1,300 @@
+"""The report's page on RASP."""
+
+import pandas as pd
+
+import probes
+from workbench.findings import Chapter, Check, Figure, Finding, Listing, Section, Table
+from workbench.rasp import experiments, figures, library
+from workbench.rasp.compiler.compiled import compile
+from workbench.rasp.diagnosis import Hypothesis, check
+from workbench.rasp.diagnosis.heads import MATCH
+from workbench.rasp.experiments import PUBLISHED
+from workbench.rasp.random_programs import census
+from workbench.rasp.task import Rasp
+from workbench.training.runs import Run, load_run
+from workbench.training.sweeps.results import Sweep, read_sweep
+
+_SOLVED, _FALL = 0.95, 0.005
+_RANDOM_PROGRAMS = 30
+_EXAMPLE = "hedgebag"
+_TESTS = (
+    "A selector has a head if some head's attention overlaps it by 0.8. A variable decodes if a linear "
+    "probe reaches 0.95 with at most half the error of the best control. A swap gives a variable another "
+    "sequence's values, and works if 80% of the answers that should change do so as the program says."
+)
+_EVIDENCE = (
+    "The best head or site for each selector and variable. Dashed lines are the bars to clear. The "
+    "controls are even attention and an untrained model; token, position, shuffled labels and an untrained "
+    "model; and a random edit of the same size."
+)
+
+
+def chapter() -> Chapter:
+    sweep = read_sweep("rasp")
+    cells = sweep.table.groupby(["case", "program"], sort=False).median(numeric_only=True)
+    plain, guided = cells.loc["program size"], cells.loc["supervised"]
+    summary = (
+        "At the size that its RASP program calls for, a transformer learns "
+        f"{(plain.accuracy >= _SOLVED).sum()} of {len(plain)} tasks to {_SOLVED:.0%} or better. Its "
+        f"attention resembles the program's on {(plain.overlap >= MATCH).sum()} of them, and on "
+        f"{(guided.overlap >= MATCH).sum()} when training pulls it that way."
+    )
+    return Chapter(
+        "rasp",
+        "RASP programs",
+        summary,
+        (
+            _language(),
+            _compiler(),
+            _calibration(),
+            _size(sweep, cells),
+            _attention(sweep, cells),
+            _one_task(),
+        ),
+        source="Weiss, Goldberg and Yahav, “Thinking Like Transformers”, ICML 2021",
+    )
+
+
+def run_chapter(run: Run) -> Chapter:
+    task = _task_of(run)
+    found = check(run.model, task)
+    evidence = (_TESTS, _evidence("evidence", found, _EVIDENCE))
+    sections = (
+        Section("The program", (Listing(repr(task.definition)),)),
+        Section("Does the model run it?", evidence),
+    )
+    return Chapter("rasp", f"{run.name} against its program", f"{found.summary()}.", sections)
+
+
+def _task_of(run: Run) -> Rasp:
+    if not isinstance(run.task, Rasp):
+        raise TypeError(f"{run.name} is not a RASP run")
+    return run.task
+
+
+def _evidence(name: str, found: Hypothesis, caption: str) -> Figure:
+    return Figure(name, found.plot(), found.scores, caption)
+
+
+def _language() -> Section:
+    flow = library.sort.flow(_EXAMPLE)
+    return Section(
+        "A program is a plan for a transformer",
+        (
+            "RASP has only the operations that a transformer has. A selector compares every key with every "
+            "query, as a head does. `aggregate` averages what it selects, `selector_width` counts it, and "
+            "anything else acts on one position at a time, as an MLP does. So a program says how many "
+            "layers and heads a task needs, and what each should compute. This one sorts:",
+            Listing(repr(library.sort)),
+            Figure(
+                "flow",
+                flow.plot(),
+                flow.table,
+                "Above: the keys that each head selects. Below: the variables, shaded by layer. Two counts "
+                "add up to each token's rank, and each position then fetches the token whose rank it is.",
+            ),
+        ),
+    )
+
+
+def _compiler() -> Section:
+    models, hard = experiments.library_models(length=12, n=50), experiments.hard_cases()
+    programs = census(range(_RANDOM_PROGRAMS), max_length=4, longer_inputs=6)
+    checks = (
+        Check(f"Wrong on {models.inputs.sum():,} library inputs", models.wrong.sum(), "≤", 0, "d"),
+        Check(
+            f"Wrong on {programs.inputs.sum():,} inputs to random programs",
+            programs.disagreements.sum(),
+            "≤",
+            0,
+            "d",
+        ),
+        Check(
+            f"Compiled, of {len(programs)} random programs", (programs.refusal == "").mean(), "≥", 0.9, ".0%"
+        ),
+        Check("Wrong on tracr's two hard cases", (hard.model != hard.interpreter).sum(), "≤", 0, "d"),
+    )
+    paper = PUBLISHED[["layers", "heads"]].add_prefix("paper's ")
+    sizes = models.join(paper, on="program")[
+        ["program", "layers", "paper's layers", "heads", "paper's heads", "d_model"]
+    ]
+    return Section(
+        "The compiler is exact, or it refuses",
+        (
+            "The compiler lists every value that each variable can take. A selector becomes a head whose "
+            "scores are a table of those values, and the rest become flat steps in the MLPs, which round "
+            "errors away.",
+            Finding("A compiled model equals the interpreter.", checks, ours=True),
+            Table(
+                "sizes",
+                sizes,
+                "The compiled models, at length 12. Sorting takes a second head, because one head cannot "
+                "give equal weight to smaller tokens and to equal, earlier ones when token and position "
+                "embeddings are added.",
+            ),
+        ),
+    )
+
+
+def _calibration() -> Section:
+    table = experiments.cross_examination(length=6, n=300)
+    own = table.model == table.program
+    checks = (
+        Check(f"Own programs accepted, of {own.sum()}", table.accepted[own].mean(), "≥", 1, ".0%"),
+        Check(f"Other pairs accepted, of {(~own).sum()}", table.accepted[~own].mean(), "≤", 0, ".0%"),
+    )
+    title = (
+        f"The test accepts {table.accepted[own].sum()} of {own.sum()} compiled models' own programs, and "
+        f"{table.accepted[~own].sum()} of {(~own).sum()} other pairs"
+    )
+    return Section(
+        "A program is a hypothesis",
+        (
+            "A model runs a program if it gives the program's answers and passes three kinds of test. "
+            f"{_TESTS}",
+            Figure(
+                "verdicts",
+                figures.verdicts(table, title),
+                table,
+                "Compiled models, whose programs are known, and an untrained one. The two histograms give "
+                "the same answers on every input, so only the tests on the model's insides can tell them "
+                "apart.",
+            ),
+            Finding(
+                "The hypothesis test finds the program that a model runs, and no other.", checks, ours=True
+            ),
+        ),
+    )
+
+
+def _size(sweep: Sweep, cells: pd.DataFrame) -> Section:
+    runs = sweep.table[sweep.table.case.isin(figures.SIZES)]
+    table = runs[["program", "case", "n_layers", "n_heads", "seed", "accuracy"]].assign(
+        published=[PUBLISHED.loc[run.program, run.case] for run in runs.itertuples()],
+        majority=runs.program.map(experiments.commonest_answers(sweep)),
+    )
+    full, published = cells.loc["program size"].accuracy, PUBLISHED["program size"]
+    enough = Finding(
+        "A transformer of the program's size can learn the task.",
+        tuple(Check(name, value, "≥", _SOLVED) for name, value in full.items()),
+        published=f"{published.min():.1%} to {published.max():.0%}",
+    )
+    findings = [enough]
+    for case in ("a layer fewer", "a head fewer"):
+        falls, theirs = (full - cells.loc[case].accuracy).dropna(), (published - PUBLISHED[case]).dropna()
+        checks = tuple(Check(f"Fall on {name}", fall, "≥", _FALL) for name, fall in falls.items())
+        findings.append(
+            Finding(f"Accuracy falls with {case}.", checks, f"by {theirs.min():.1%} to {theirs.max():.1%}")
+        )
+    worst = (full - cells.loc["a layer fewer"].accuracy).dropna()
+    title = (
+        f"The program's size gives {full.min():.1%} or better; a layer fewer costs most on {worst.idxmax()}, "
+        f"{100 * worst.max():.0f} points"
+    )
+    seeds = runs.seed.nunique()
+    return Section(
+        "Is the program's size enough, and is it needed?",
+        (
+            f"Each task was trained for {runs.steps.max():,} steps on sequences of up to "
+            f"{experiments.sweep_length(sweep)} tokens, with "
+            f"{'one seed' if seeds == 1 else f'{seeds} seeds'} a cell. The paper's sequences run to 100 "
+            "tokens. At our length a small model can tabulate much of a task, and a gap of a point or so "
+            "may be the seed's doing.",
+            Figure(
+                "size",
+                figures.accuracy_by_size(table, title),
+                table,
+                "A dot for each run. The width is the same throughout, so a head fewer leaves one wider "
+                "head. The published figures are from a second-hand note on the paper's tables; its sort "
+                "has a single head.",
+                sweep.command,
+            ),
+            *findings,
+        ),
+    )
+
+
+def _attention(sweep: Sweep, cells: pd.DataFrame) -> Section:
+    columns = [
+        "program",
+        "case",
+        "seed",
+        "accuracy",
+        "mechanism",
+        "overlap",
+        "overlap_uniform",
+        "overlap_untrained",
+    ]
+    table = sweep.table[sweep.table.case.isin(["program size", "supervised"])][
+        [*columns, "swaps_followed", "swaps_random"]
+    ]
+    plain, guided = cells.loc["program size"], cells.loc["supervised"]
+    title = (
+        f"Trained attention overlaps the selectors by {plain.overlap.mean():.2f} on average, and by "
+        f"{guided.overlap.mean():.2f} with supervision"
+    )
+    feasible = (
+        Check("Least overlap", guided.overlap.min(), "≥", MATCH, ".2f"),
+        Check("Least accuracy", guided.accuracy.min(), "≥", _SOLVED),
+    )
+    alike = tuple(Check(name, value, "≥", MATCH, ".2f") for name, value in plain.overlap.items())
+    return Section(
+        "Does trained attention resemble the program's?",
+        (
+            "Each selector is compared with the model's closest head, in any layer. Supervised training "
+            "adds the divergence between each of the program's heads and the model's head in the same "
+            "place.",
+            Figure(
+                "resemblance",
+                figures.resemblance(table, title),
+                table,
+                "Means over each program's selectors and swapped variables; a compiled model scores 1 on "
+                "both. The controls are even attention or an untrained model (left), and a random edit "
+                "(right).",
+                sweep.command,
+            ),
+            Finding(
+                "With supervision, a transformer solves the task with the program's attention.", feasible
+            ),
+            Finding("Without supervision, trained attention resembles the program's.", alike, ours=True),
+        ),
+    )
+
+
+def _one_task() -> Section:
+    runs = {
+        "trained": load_run("rasp-reverse", Rasp),
+        "supervised": load_run("rasp-reverse-supervised", Rasp),
+    }
+    task, site = _task_of(runs["trained"]), "blocks.1.attn.hook_pattern"
+    found = {name: check(run.model, task) for name, run in runs.items()}
+    models = {"compiled": compile(task.definition, task.symbols, task.length).model}
+    models |= {name: run.model for name, run in runs.items()}
+    text = _EXAMPLE[:7]
+    tokens = task.encode([text]).tokens
+    matrices = {
+        name: probes.capture(model, tokens, [site])[site][0, 0, 1:].tolist() for name, model in models.items()
+    }
+    weights = pd.concat({name: pd.DataFrame(matrix).stack() for name, matrix in matrices.items()})
+    flips = {
+        name: each.all_heads.set_index(["selector", "layer"]).overlap["reverse", 1]
+        for name, each in found.items()
+    }
+    title = (
+        f"The last head overlaps the program's flip by {flips['trained']:.2f} when trained freely, and by "
+        f"{flips['supervised']:.2f} when supervised"
+    )
+    return Section(
+        "Two models that reverse",
+        (
+            Listing(repr(task.definition)),
+            Figure(
+                "patterns",
+                figures.patterns(matrices, text, title),
+                weights.rename_axis(["model", "query", "key"]).reset_index(name="attention"),
+                "Layer 1's attention on one input. The overlaps are means over many.",
+            ),
+            _evidence("trained", found["trained"], f"The freely trained model, `rasp-reverse`. {_EVIDENCE}"),
+            _evidence("supervised", found["supervised"], "The supervised model, `rasp-reverse-supervised`."),
+        ),
+    )
