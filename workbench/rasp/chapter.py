@@ -18,9 +18,10 @@ _SOLVED, _FALL = 0.95, 0.005
 _RANDOM_PROGRAMS = 30
 _EXAMPLE = "hedgebag"
 _TESTS = (
-    "A selector has a head if some head's attention overlaps it by 0.8. A variable decodes if a linear "
-    "probe reaches 0.95 with at most half the error of the best control. A swap gives a variable another "
-    "sequence's values, and works if 80% of the answers that should change do so as the program says."
+    "A selector has a head if some head shares 0.8 of its attention with an even spread over the selected "
+    "keys: we call that share their overlap. A variable decodes if a linear probe reaches 0.95 with at "
+    "most half the error of the best control. A swap gives a variable another sequence's values, and works "
+    "if 80% of the answers that should change do so as the program says."
 )
 _EVIDENCE = (
     "The best head or site for each selector and variable. Dashed lines are the bars to clear. The "
@@ -37,7 +38,8 @@ def chapter() -> Chapter:
         "At the size that its RASP program calls for, a transformer learns "
         f"{(plain.accuracy >= _SOLVED).sum()} of {len(plain)} tasks to {_SOLVED:.0%} or better. Its "
         f"attention resembles the program's on {(plain.overlap >= MATCH).sum()} of them, and on "
-        f"{(guided.overlap >= MATCH).sum()} when training pulls it that way."
+        f"{(guided.overlap >= MATCH).sum()} when training pulls it that way. The sequences have up to "
+        f"{experiments.sweep_length(sweep)} tokens."
     )
     return Chapter(
         "rasp",
@@ -51,7 +53,7 @@ def chapter() -> Chapter:
             _attention(sweep, cells),
             _one_task(),
         ),
-        source="Weiss, Goldberg and Yahav, “Thinking Like Transformers”, ICML 2021",
+        source="Weiss, Goldberg and Yahav, “Thinking Like Transformers”, arXiv:2106.06981",
     )
 
 

@@ -82,7 +82,7 @@ class Flow(Result):
                 _row(
                     name,
                     _cells(map(shown, values))
-                    + f'<td style="text-align:left"><code>{html.escape(text)}</code></td>',
+                    + f'<td style="text-align:left;padding-left:12px"><code>{html.escape(text)}</code></td>',
                 )
                 for name, text, values in zip(rows.variable, rows.definition, rows["values"], strict=True)
             ]

@@ -33,7 +33,7 @@ def verdicts(table: pd.DataFrame, title: str) -> go.Figure:
 def accuracy_by_size(table: pd.DataFrame, title: str) -> go.Figure:
     """Every run's accuracy beside the published one, with the commonest answer's share as a floor."""
     figure = make_subplots(
-        cols=2, shared_yaxes=True, subplot_titles=["measured", "published"], horizontal_spacing=0.04
+        cols=2, shared_yaxes=True, subplot_titles=["measured", "published"], horizontal_spacing=0.07
     )
     programs = {name: place for place, name in enumerate(table.program.unique())}
     for offset, (case, colour) in zip((-0.22, 0, 0.22), SIZES.items(), strict=True):
@@ -69,7 +69,7 @@ def resemblance(table: pd.DataFrame, title: str) -> go.Figure:
         "attention overlap with the selectors": ("overlap", ["overlap_uniform", "overlap_untrained"]),
         "swaps followed": ("swaps_followed", ["swaps_random"]),
     }
-    figure = make_subplots(cols=2, shared_yaxes=True, horizontal_spacing=0.04)
+    figure = make_subplots(cols=2, shared_yaxes=True, horizontal_spacing=0.07)
     for column, (label, (score, controls)) in enumerate(panels.items(), 1):
         control = table.groupby("program", sort=False)[controls].max().max(axis=1)
         series = [
