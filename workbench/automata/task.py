@@ -163,7 +163,7 @@ class Simulation(Task):
         return model | {"act_fn": "gelu"} | (recency if self.scratchpad else {})
 
     def default_recipe(self) -> dict[str, Any]:
-        steps = 2000 if self.scratchpad else max(2000, 150 * self.length)
+        steps = 1000 if self.scratchpad else max(2000, 125 * self.length)
         return {"steps": steps, "batch_size": 32, "optimizer": "muon", "weight_decay": 0.1}
 
     def _batch(self, symbols: Sequences, states: Sequences) -> Batch:

@@ -7,7 +7,7 @@ import torch
 import workbench as wb
 from workbench.automata import Simulation, construct, diagnose, from_table, load
 from workbench.automata.algebra.quotients import abelian_classes
-from workbench.automata.diagnosis import measure
+from workbench.automata.diagnosis import heads, measure
 from workbench.automata.diagnosis.pairs import answered_pairs
 from workbench.automata.diagnosis.subject import Subject
 from workbench.automata.experiments.planted import on_quotient, random_automaton, rotated, side_by_side
@@ -82,6 +82,21 @@ def test_automata_with_resets(name, method, length, mechanism):
 def test_random_automata_never_get_a_wrong_name(seed):
     for method, mechanism in (("scan", "scan"), ("krohn-rhodes", "flat")):
         assert diagnose(*planted(random_automaton(seed), method), **QUICK).mechanism == mechanism
+
+
+def test_a_head_on_the_latest_wall_contact_is_recognised():
+    model, task = planted("grid4", "gridworld")
+    symbols = task.sample(20, device="cpu").tokens
+    pattern, everywhere = torch.zeros(20, 16, 16), torch.ones(20, 16, dtype=torch.bool)
+    for row, states in enumerate(task.automaton.run(symbols)):
+        for query in range(16):
+            pattern[row, query, max([0] + [key for key in range(query + 1) if states[key] in (0, 3)])] = 1
+    uniform = (torch.ones(16, 16).tril() / torch.arange(1, 17)[:, None]).expand(20, -1, -1)
+    events = heads._events(Subject(model, task), symbols)
+    for given, role in ((pattern, "latest wall contact"), (uniform, "uniform counter")):
+        ideals = heads._ideals(given, symbols, events, everywhere)
+        matches = {name: heads._overlap(given, ideal, everywhere) for name, ideal in ideals.items()}
+        assert heads._nearest(matches) == (role, pytest.approx(1))
 
 
 def test_indirect_labels_are_diagnosed_too():
@@ -203,7 +218,8 @@ def test_a_symbol_name_stays_text():
 
 def test_a_sweep_row():
     row = measure(*planted("parity", "krohn-rhodes"))
-    assert row == {"mechanism": "flat", "spans": "1 16 16", "forecast_error": 0, "unchanged_error": 0}
+    assert (row["mechanism"], row["spans"]) == ("flat", "1 16 16")
+    assert (row["skewed_accuracy"], row["skewed_forecast"], row["forecast_error"]) == (1, 1, 0)
 
 
 @pytest.mark.parametrize(

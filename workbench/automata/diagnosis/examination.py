@@ -1,5 +1,6 @@
 """Gather the evidence on a model: all of it for a diagnosis, and what decides for a row of a sweep."""
 
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -52,27 +53,27 @@ def diagnose(model: nn.Module, task: Simulation, *, seed: int = 0, effort: float
 
 @torch.no_grad()
 def measure(model: nn.Module, task: Simulation) -> dict[str, Any]:
-    """A sweep's columns: the mechanism, and the forecast's mean error over skewed token probabilities.
-
-    `unchanged_error` is that of expecting the accuracy to stay as it is.
-    """
+    """A sweep's columns: the mechanism, its spans by layer, and the audit of its forecast."""
     subject = Subject(model, task, effort=_SWEEP_EFFORT)
     record = Record.of(subject)
     verdict = decide(subject, record)
-    forecast, usual = (
-        Forecast.of(subject, record, verdict.mechanism),
-        record.accuracy(np.arange(task.n_classes)),
-    )
-    shifts, errors = skewed(task).values(), []
-    for shifted in shifts:
-        other = Subject(model, shifted, effort=_SWEEP_EFFORT)
-        symbols = other.draw(other.rows(0.2 / len(shifts), task.length, least=64, most=512), stream=8)
-        actual = float((other.answers(symbols) == other.truth(symbols)).float().mean())
-        errors.append([abs(forecast.accuracy(shifted) - actual), abs(usual - actual)])
     spans = [" ".join(map(str, part.spread.typical_spans)) for part in verdict.parts if part.spread]
-    columns: dict[str, Any] = {"mechanism": verdict.mechanism, "spans": " / ".join(spans)}
-    means = np.mean(errors, 0).round(4).tolist() if errors else [None, None]
-    return columns | dict(zip(("forecast_error", "unchanged_error"), means, strict=True))
+    forecast, usual = Forecast.of(subject, record, verdict.mechanism), float((record.margins > 0).mean())
+    return {"mechanism": verdict.mechanism, "spans": " / ".join(spans)} | audit(subject, forecast, usual)
+
+
+@torch.no_grad()
+def audit(subject: Subject, forecast: Forecast, usual: float) -> dict[str, float]:
+    """Means over the skewed token probabilities. `unchanged_error` is that of expecting `usual` accuracy."""
+    shifts, rows = skewed(subject.task).values(), []
+    for shifted in shifts:
+        other = replace(subject, task=shifted)
+        symbols = other.draw(other.rows(0.2 / len(shifts), shifted.length, least=64, most=512), stream=8)
+        actual = float((other.answers(symbols) == other.truth(symbols)).float().mean())
+        expected = forecast.accuracy(shifted)
+        rows.append([actual, expected, abs(expected - actual), abs(usual - actual)])
+    names = "skewed_accuracy", "skewed_forecast", "forecast_error", "unchanged_error"
+    return dict(zip(names, np.mean(rows, 0).round(4).tolist(), strict=True)) if rows else {}
 
 
 def _views(task: Simulation, verdict: Verdict) -> dict[str, Classes]:

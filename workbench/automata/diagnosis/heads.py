@@ -16,7 +16,8 @@ from workbench.automata.sampling import walk
 from workbench.task import UNSCORED
 
 COLUMNS = ["layer", "head", "role", "match", "intact", "ablated", "idealised", "confirmed"]
-MATCH, MATTERS = 0.7, 0.02
+MATCHES, RESEMBLES, MATTERS = 0.7, 0.3, 0.02
+COUNTER = "uniform counter"
 _LONGEST = 128
 
 Pattern = Float[Tensor, "batch query key"]
@@ -27,6 +28,7 @@ def head_roles(subject: Subject) -> pd.DataFrame:
     """A row per head, with the accuracy when it is mean-ablated, and when given its role's ideal pattern.
 
     A role is confirmed if the ablation hurts, and the ideal pattern makes good three quarters of the loss.
+    An unconfirmed role is named only if its ideal pattern holds 70% of the head's attention.
     """
     sites = subject.sites("blocks.*.attn.hook_pattern")
     if not sites:
@@ -42,23 +44,23 @@ def head_roles(subject: Subject) -> pd.DataFrame:
         patterns = probes.capture(model, tokens, site, store=False, progress=False)[site]
         for head, pattern in enumerate(patterns.unbind(1)):
             ablated = ablations[f"L{layer}H{head}"]
-            role, match, idealised = "dispensable", np.nan, np.nan
+            role, match, idealised, confirmed = "dispensable", np.nan, np.nan, False
             if intact - ablated >= MATTERS:
                 ideals = _ideals(pattern, tokens, events, scored)
-                matches = {name: _overlap(pattern, ideal, scored) for name, ideal in ideals.items()}
-                # The counter's ideal fits any head that looks at one place, so it is the last resort.
-                role = next((name for name in _best_first(matches) if matches[name] >= MATCH), "other")
-                match = matches.get(role, max(matches.values()))
-                if role in ideals:
+                role, match = _nearest({name: _overlap(pattern, x, scored) for name, x in ideals.items()})
+                if match >= RESEMBLES:
                     with probes.edit(model, site, partial(_with_ideal, head=head, ideal=ideals[role])):
                         idealised = float((model(tokens).argmax(-1) == targets)[scored].float().mean())
-            confirmed = bool(intact - idealised <= (intact - ablated) / 4)
+                    confirmed = intact - idealised <= (intact - ablated) / 4
+                role = role if confirmed or match >= MATCHES else "other"
             rows.append((layer, head, role, match, intact, ablated, idealised, confirmed))
     return pd.DataFrame(rows, columns=COLUMNS)
 
 
-def _best_first(matches: dict[str, float]) -> list[str]:
-    return sorted(matches, key=lambda name: (name == "uniform counter", -matches[name]))
+def _nearest(matches: dict[str, float]) -> tuple[str, float]:
+    """The counter's ideal is fitted to the head, so it must match closely, with no sharper one in sight."""
+    sharp = max((item for item in matches.items() if item[0] != COUNTER), key=lambda item: item[1])
+    return (COUNTER, matches[COUNTER]) if matches[COUNTER] >= MATCHES and sharp[1] < 0.5 else sharp
 
 
 def _events(subject: Subject, symbols: Tensor) -> dict[str, Bool[Tensor, "batch key"]]:
@@ -94,7 +96,7 @@ def _ideals(
     # A counter may weigh the symbols differently, and keep a sink on the first position.
     types = F.one_hot((tokens + 1).where(places > 0, 0)).to(pattern)
     even = ((pattern @ types) / types.cumsum(1).clamp(min=1)) @ types.mT
-    return ideals | {"uniform counter": (even.tril(), places >= min(size // 4, size - 1))}
+    return ideals | {COUNTER: (even.tril(), places >= min(size // 4, size - 1))}
 
 
 def _overlap(pattern: Pattern, ideal: Ideal, scored: Tensor) -> float:

@@ -50,7 +50,7 @@ def answered_pairs(subject: Subject) -> list[Pairs]:
         for window, repeating in product([w for w in windows if w >= 4 * opening], styles):
             # Each pair is later patched at a dozen places in each layer.
             cost = window * (6 * len(subject.carriers) + 12) * min(len(kinds), MOST_KINDS)
-            wanted = subject.rows(0.3, cost, least=FEWEST_PAIRS, most=48)
+            wanted = subject.rows(0.3, cost, least=FEWEST_PAIRS, most=96)
             both = _answered(subject, _continued(subject, openings, window, repeating, random)[: 2 * wanted])
             if len(both) >= max(FEWEST_PAIRS, wanted / 2):
                 found.append(Pairs(*both[:wanted].unbind(1), opening, untouched))

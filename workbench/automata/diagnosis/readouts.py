@@ -24,7 +24,7 @@ def probe_table(subject: Subject, views: dict[str, Classes]) -> pd.DataFrame:
     task, model = subject.task, subject.model
     sites = subject.sites("blocks.0.hook_resid_pre") + subject.sites("blocks.*.hook_resid_post")
     sites = sites or subject.sites("hook_embed") + subject.sites("layers.*.hook_out")
-    symbols = subject.draw(subject.rows(0.2, 2 * task.length, least=48, most=768), stream=4)
+    symbols = subject.draw(subject.rows(0.2, 2 * task.length, least=48, most=2048), stream=4)
     places = np.unique(np.linspace(0, task.length, _POSITIONS + 1)[1:].round().clip(min=1).astype(int)) - 1
     labels = {name: x[:, places] for name, x in _labels(subject, symbols, views).items()}
     # A label that barely varies may be constant on the sequences that a probe is fitted to.

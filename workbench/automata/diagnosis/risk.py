@@ -38,7 +38,7 @@ class Risk:
         mean, deviation = counts.mean(0), counts.std(0).clip(min=0.3)
         x = _features(counts, mean, deviation).reshape(margins.size, -1)
         wrong = margins.ravel() <= 0
-        near = wrong | (margins.ravel() < np.median(margins) / 2 * (wrong.mean() < 0.02))
+        near = wrong | (margins.ravel() < np.median(margins) / 4 * (wrong.mean() < 0.02))
         ceiling = min(max(_LOST * blind_error, 1.02 * (margins <= 0).mean(0).max()), 1)
         if not near.any():
             return cls(counted, mean, deviation, np.zeros(x.shape[1]), -np.inf, ceiling)
@@ -66,7 +66,9 @@ def _counts(symbols: Symbols, counted: np.ndarray) -> Float[np.ndarray, "batch p
 def _features(counts: np.ndarray, mean: np.ndarray, deviation: np.ndarray) -> Features:
     z = (counts - mean) / deviation
     places = np.broadcast_to(np.arange(1, z.shape[1] + 1, dtype=np.float32)[:, None], (*z.shape[:2], 1))
-    return np.concatenate([z.clip(min=0), -z.clip(max=0), np.log(places), np.sqrt(places)], -1)
+    # Half the square is about minus the log of how often training met a count. A model may fail on one side.
+    rarity = np.square(np.concatenate([z.clip(min=0), z.clip(max=0)], -1)) / 2
+    return np.concatenate([rarity, np.log(places), np.sqrt(places)], -1)
 
 
 def _slopes(x: Float[np.ndarray, "row feature"], marked: np.ndarray, ceiling: float) -> np.ndarray:

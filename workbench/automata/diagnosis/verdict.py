@@ -72,7 +72,8 @@ def decide(subject: Subject, record: Record) -> Verdict:
             return Verdict("quotient", reason, classes)
         if skill < LEARNED_SKILL:
             guess = (record.guesses(exact) == record.truth).mean()
-            reason = f"not learned: {accuracy:.1%} right, where guessing from no memory gets {guess:.1%}"
+            needed = guess + LEARNED_SKILL * (1 - guess)
+            reason = f"not learned: {accuracy:.1%} right, of {needed:.1%} needed; guessing gets {guess:.1%}"
             return Verdict("undetermined", reason)
     if not subject.carriers:
         return Verdict("undetermined", "the model has no residual stream or recurrent state to patch")
