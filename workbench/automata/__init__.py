@@ -1,9 +1,7 @@
 """Automata: their algebra, transformers that simulate them exactly, and the shortcuts that training finds."""
 
-from importlib import import_module
-from typing import Any
+from workbench.lazy import lazy_exports
 
-# Names are imported on first use, so that reading an automaton does not load torch.
 _HOMES = {
     "Automaton": "automaton",
     "Simulation": "task",
@@ -17,13 +15,4 @@ _HOMES = {
     "load": "loading",
 }
 __all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return sorted(__all__)
+__getattr__, __dir__ = lazy_exports(__name__, _HOMES)

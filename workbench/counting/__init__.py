@@ -1,9 +1,7 @@
 """Contextual counting: the task, hand-built models, instruments, and a diagnosis that forecasts failures."""
 
-from importlib import import_module
-from typing import Any
+from workbench.lazy import lazy_exports
 
-# Names are imported on first use, so that training does not load the instruments.
 _HOMES = {
     "Counting": "task",
     "attention_profile": "instruments.attention",
@@ -17,13 +15,4 @@ _HOMES = {
     "two_shapes": "instruments.values",
 }
 __all__ = list(_HOMES)
-
-
-def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return sorted(__all__)
+__getattr__, __dir__ = lazy_exports(__name__, _HOMES)

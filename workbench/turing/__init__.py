@@ -1,9 +1,7 @@
 """Turing machines, run by a one-layer transformer whose weights do not depend on the input or the space."""
 
-from importlib import import_module
-from typing import Any
+from workbench.lazy import lazy_exports
 
-# Names are imported on first use, so that a malformed machine is refused before torch loads.
 _HOMES = {
     "CATALOGUE": "catalogue",
     "Outcome": "running",
@@ -17,14 +15,5 @@ _HOMES = {
     "stored_in": "weights",
     "trace": "tracing",
 }
-__all__ = [*_HOMES]
-
-
-def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def __dir__() -> list[str]:
-    return __all__
+__all__ = list(_HOMES)
+__getattr__, __dir__ = lazy_exports(__name__, _HOMES)
