@@ -38,7 +38,7 @@ def test_forecasts_the_side_on_which_a_model_breaks_without_running_it():
     for name, task in skewed(PARITY).items():
         assert forecasts[name] == pytest.approx(accuracy(model, task, 500), abs=0.1)
     assert forecasts["Pr(1) = 0.05"] > 0.98 > 0.75 > forecasts["Pr(1) = 0.95"]
-    assert "Pr(1) = 0.95" in found.forecast.summary()
+    assert found.forecast.summary().endswith("at length 128")
 
 
 def test_an_exact_model_is_forecast_to_hold_as_far_as_it_can_read():
