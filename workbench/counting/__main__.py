@@ -26,18 +26,20 @@ def main(arguments: list[str]) -> None:
     from workbench.counting.task import Counting
     from workbench.training.record import Record
     from workbench.training.runs import load_run
+    from workbench.training.sweeps.results import read_sweep
 
     Recorded.require_room(given.out)
     if given.what == "development":
         run = load_run(given.folder, Counting, given.device)
         trained_by, table = run.record.command, development(run).table
     else:
+        trained_by = read_sweep(given.folder).command
         folders = [config.parent for config in sorted(given.folder.glob("runs/*/config.json"))]
         folders = [folder for folder in folders if Record.read(folder).accuracy is not None]
         if not folders:
-            raise InputError(f"{given.folder} is not a sweep's folder with finished runs")
+            raise InputError(f"{given.folder} holds no finished run")
         runs = (load_run(folder, Counting, given.device) for folder in tqdm(folders, unit="model"))
-        trained_by, table = Record.read(folders[0]).command, Audit.of(runs).table
+        table = Audit.of(runs).table
     Recorded(table, shlex.join(["python", "-m", "workbench.counting", *arguments]), trained_by).write(
         given.out
     )

@@ -47,8 +47,8 @@ def memory_site(model: EncoderDecoder) -> str:
     return "encoder.ln_final.hook_normalized" if model.cfg.norm else last
 
 
-def record(model: nn.Module, tokens: Int[Tensor, "batch pos"], site: str) -> Tensor:
-    return probes.capture(model, tokens, site, store=False, progress=False, device="cpu")[site]
+def record(model: nn.Module, tokens: Int[Tensor, "batch pos"], site: str, store: bool = False) -> Tensor:
+    return probes.capture(model, tokens, site, store=store, progress=False, device="cpu")[site]
 
 
 @torch.no_grad()

@@ -5,6 +5,8 @@ import workbench as wb
 from workbench import counting
 from workbench.counting import Counting, construct
 from workbench.counting.instruments.regions import RANDOM
+from workbench.models.affine import concat
+from workbench.models.builder import Builder
 
 
 @pytest.mark.parametrize("planted", ["BoS", "[", "]", "0"])
@@ -20,6 +22,23 @@ def test_finds_each_regions_own_mixture(task):
     assert list(found.by_region.values()) == [pytest.approx(shares) for shares in planted]
     assert (found.table.leverage - found.table.share).abs().max() < 0.15
     assert "region 2 leans on `]` (70%) and BoS (30%)" in found.in_words()
+
+
+def test_a_count_that_the_encoder_writes_into_a_bracket_is_no_bias():
+    """The encoder weighs the ones since the start against BoS, and the decoder compares `[` with `]`."""
+    task = Counting(length=6, regions=1)
+    encoder, decoder = Builder(5, 7), Builder(1, 1)
+    token = encoder.store("token", encoder.token())
+    seen = encoder.store("BoS share", encoder.attend(0, 1000, token[1] + token[4], token[4]))
+    prompt = decoder.store("prompt", decoder.token())
+    at_close = decoder.store("at ]", decoder.attend(0, 1000 * prompt, token[3], seen))
+    at_open = decoder.store("at [", decoder.attend(0, 1000 * prompt, token[2], seen))
+    some_ones = concat(1e-6, at_open - at_close, [-1] * 3)
+    model = encoder.build_with_decoder(decoder, some_ones, positions="none", dtype="float64")
+    found = counting.bias_tokens(model, task)
+    assert found.dominant is None
+    assert found.indirect.keys() == {1}
+    assert found.in_words().startswith("region 1 bypasses the counted ones, and reads the count from `")
 
 
 def test_counts_follow_a_planted_region_code(task):

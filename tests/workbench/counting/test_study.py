@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 
 import pandas as pd
 import pytest
@@ -10,10 +11,13 @@ import workbench as wb
 from workbench.counting import Counting, construct, development
 from workbench.counting.__main__ import main
 from workbench.counting.audit import Audit, audit_run
-from workbench.counting.chapter import run_chapter
+from workbench.counting.chapter import chapter, run_chapter
+from workbench.counting.chapter.training import grid_section
 from workbench.counting.checkpoints import MEASURES, Development
-from workbench.counting.recorded import Recorded
+from workbench.counting.recorded import FOLDER, Recorded
+from workbench.findings import Finding
 from workbench.report.pages import render
+from workbench.training.sweeps.results import Sweep
 
 
 def saved(model, task, folder, seed):
@@ -49,9 +53,12 @@ def test_the_audit_scores_the_held_out_half_alone():
 def test_the_audit_command_records_a_planted_failure(task, untrained, tmp_path):
     saved(construct(task, "]"), task, tmp_path / "sweep/runs/bracket", seed=1)
     saved(untrained, task, tmp_path / "sweep/runs/untrained", seed=3)
+    table = pd.DataFrame({"case": [""], "seed": [1], "status": ["finished"]})
+    Sweep(table, ("case",), "the sweep's command", "").write(tmp_path / "sweep")
     main(["audit", str(tmp_path / "sweep"), "--out", str(tmp_path / "audit")])
     recorded = Recorded.read(tmp_path / "audit")
     audit = Audit(recorded.table)
+    assert recorded.trained_by == "the sweep's command"
     assert recorded.command.startswith("python -m workbench.counting audit ")
     assert (len(audit.models), audit.held_out.run.nunique(), audit.failing) == (2, 1, 1)
     assert audit.mean("agreement") == audit.by_shift.wrong_matched["fewer_regions"] == 1
@@ -82,7 +89,7 @@ def test_the_command_refuses_bad_input_and_overwrites_nothing(tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     for arguments, cause in [
         (["audit", str(tmp_path), "--out", str(tmp_path)], "holds something other"),
-        (["audit", str(tmp_path), "--out", str(tmp_path / "new")], "not a sweep's folder"),
+        (["audit", str(tmp_path), "--out", str(tmp_path / "new")], "not a sweep folder"),
         (["development", "counting-64-linear", "--out", str(tmp_path / "new")], "no checkpoints"),
     ]:
         with pytest.raises(wb.InputError, match=cause):
@@ -126,3 +133,46 @@ def test_unusual_tasks_get_a_page(settings, tmp_path):
     page = run_chapter(wb.save_run(construct(task), task, tmp_path / "run"))
     assert "scores 100.0%" in page.summary
     assert render(page, "run").body
+
+
+def verdicts_of_grid(scores):
+    rows = [
+        {"causal": causal, "positions": code, "bos": True, "status": "finished", "accuracy": score}
+        for (causal, code), seeds in scores.items()
+        for score in seeds
+    ]
+    table = pd.DataFrame(rows).assign(accuracy_shorter=0.5, accuracy_fewer_regions=0.5)
+    items = grid_section(Sweep(table, (), "command", "")).items
+    return [item.verdict for item in items if isinstance(item, Finding)]
+
+
+def test_the_grids_verdicts_follow_its_numbers():
+    as_published = {
+        (True, "none"): [0.1, 0.1, 0.95],
+        (True, "rotary"): [0.9, 0.92, 0.94],
+        (False, "alibi"): [0.2],
+    }
+    assert verdicts_of_grid(as_published) == ["reproduced", "reproduced"]
+    opposite = {(True, "none"): [0.6], (True, "rotary"): [0.1, 0.1, 0.7], (False, "learned"): [0.99]}
+    assert verdicts_of_grid(opposite) == ["not reproduced", "not reproduced"]
+    assert verdicts_of_grid({(True, "none"): [1.0]}) == []
+
+
+def test_the_recorded_audit_is_what_the_diagnosis_gives_today():
+    run = wb.load("counting-64-robust")
+    table = Recorded.read(FOLDER / "audit").table
+    recorded = table[table.run == re.search(r"run (\S+) of", run.record.note)[1]]
+    columns = ["forecast", "measured", "agreement"]
+    assert audit_run(run)[columns].to_numpy() == pytest.approx(recorded[columns].to_numpy(), abs=0.01)
+
+
+@pytest.mark.slow
+def test_the_chapter_covers_the_source_and_the_main_model_meets_its_targets():
+    page = chapter()
+    text = render(page, "counting").body
+    assert all(f"Proposition {number}:" in text for number in range(1, 5))
+    assert all(f"Finding {number}" in text for number in range(3, 8))
+    assert "Finding 1" in text or "Findings 1 and 2 are not tested" in text
+    verdicts = {finding.claim: finding.verdict for finding in page.findings}
+    wanted = ("Proposition", "A formula over role counts", "On the constructions", "The instruments recover")
+    assert {verdict for claim, verdict in verdicts.items() if claim.startswith(wanted)} == {"reproduced"}

@@ -2,10 +2,11 @@
 
 import pandas as pd
 
-from workbench.counting.chapter.forecasts import forecast_section
+from workbench.counting.audit import Audit
+from workbench.counting.chapter.forecasts import audit_section, forecast_section, side_by_side_section
 from workbench.counting.chapter.mechanism import decoder_section, encoder_section, values_section
 from workbench.counting.chapter.theory import bidirectional_section, ground_truth_section
-from workbench.counting.chapter.training import development_section
+from workbench.counting.chapter.training import development_section, grid_section
 from workbench.counting.diagnosis import Diagnosis, diagnose
 from workbench.counting.instruments.attention import attention_profile, sequence_attention
 from workbench.counting.instruments.regions import region_code
@@ -13,30 +14,36 @@ from workbench.counting.reading import checked
 from workbench.counting.recorded import FOLDER, Recorded
 from workbench.counting.task import Counting
 from workbench.findings import Chapter, Check, Finding, Section
-from workbench.shipped import shipped_names
+from workbench.shipped import DATA
 from workbench.task import accuracy
 from workbench.training.runs import Run, load_run
+from workbench.training.sweeps.results import read_sweep
 
 MAIN, LINEAR = "counting-512", "counting-64-linear"
+GRID = DATA / "sweeps" / "counting-grid"
 SIDE_BY_SIDE = ("counting-64-robust", "counting-64-brackets", "counting-64-zeros")
 SOURCE = "Golkar et al., Contextual Counting (arXiv 2406.02585), numbered as in the authors' blog post"
 
 
 def chapter() -> Chapter:
-    linear = load_run(LINEAR, Counting)
-    run = load_run(MAIN, Counting) if MAIN in shipped_names() else linear
-    score = accuracy(run.model, run.task, 4000, seed=1)
+    run, linear = load_run(MAIN, Counting), load_run(LINEAR, Counting)
+    score, recorded = accuracy(run.model, run.task, 4000, seed=1), Recorded.read(FOLDER / "audit")
     diagnosis, verified, instruments = _take_apart(run)
+    audit = Audit(recorded.table)
     sections = (
         _task_section(run, score, diagnosis),
         *instruments,
         values_section(checked(linear.model, _task(linear)), _task(linear), LINEAR),
         forecast_section(diagnosis, verified),
+        side_by_side_section([load_run(name, Counting) for name in SIDE_BY_SIDE], audit),
+        audit_section(recorded),
         ground_truth_section(),
         bidirectional_section(linear),
+        grid_section(read_sweep(GRID) if GRID.is_dir() else None),
         development_section(Recorded.read(FOLDER / "development"), LINEAR),
     )
-    return Chapter("counting", "Contextual counting", _summary(score, diagnosis, verified), sections, SOURCE)
+    summary = f"{_summary(score, diagnosis, verified)} {audit.summary()}."
+    return Chapter("counting", "Contextual counting", summary, sections, SOURCE)
 
 
 def run_chapter(run: Run) -> Chapter:

@@ -122,7 +122,8 @@ def side_by_side_section(runs: Sequence[Run], audit: Audit) -> Section:
             Table(
                 "three-models",
                 pd.DataFrame(origins, columns=["model", "accuracy", "bias tokens", "how it was obtained"]),
-                "Three shipped models at length 64.",
+                "Three shipped models at length 64, with cross-attention-only decoders. They were picked to "
+                "differ.",
             ),
             Figure(
                 "three-failures",
@@ -225,7 +226,8 @@ def audit_section(recorded: Recorded) -> Section:
     audit = Audit(recorded.table)
     models, scores = audit.models, audit.by_shift
     held_out, weak = models[models.half == HELD_OUT], models.accuracy < LEAST_ACCURACY
-    table = _agreements(scores)
+    table, rows = _agreements(scores), audit.held_out
+    worst = rows.loc[(rows.forecast - rows.measured).abs().idxmax()]
     table.insert(0, "models", scores.models)
     table.insert(0, "shift", scores.index.str.replace("_", " "))
     return Section(
@@ -244,6 +246,9 @@ def audit_section(recorded: Recorded) -> Section:
                 "baseline that assumes in-distribution accuracy holds.",
                 recorded.command,
             ),
+            f"The worst forecast is for a model with positions = {worst.positions!r}, under the shift "
+            f"{worst['shift'].replace('_', ' ')!r}: {worst.forecast:.0%}, against a measured "
+            f"{worst.measured:.0%}.",
             Table(
                 "audit-agreement",
                 table,

@@ -10,6 +10,7 @@ from workbench.counting.recorded import Recorded
 from workbench.findings import Check, Figure, Finding, Section, Table
 from workbench.training.sweeps.results import Sweep
 
+_GRID_TITLE = "Which architectures learn it"
 _SCORES = {
     "accuracy": "in distribution",
     "accuracy_shorter": "shorter",
@@ -30,14 +31,17 @@ _PUBLISHED_CAUSAL = {
 _PUBLISHED_BIDIRECTIONAL_BEST = (24, 13, 14)
 
 
-def grid_section(sweep: Sweep) -> Section:
+def grid_section(sweep: Sweep | None) -> Section:
+    if sweep is None:
+        command = "`python -m workbench sweep data/sweeps/counting-grid.toml --out runs/counting-grid`"
+        return Section(
+            _GRID_TITLE,
+            (f"The grid is not recorded, so Findings 1 and 2 are not tested. {command} runs it.",),
+        )
     runs = sweep.table[sweep.table.status == "finished"]
-    causal, bidirectional = runs.accuracy[runs.causal], runs.accuracy[~runs.causal]
-    by_code = runs[runs.causal].groupby("positions").accuracy
-    best, median = by_code.max().reindex(list(_CODES)), by_code.median().reindex(list(_CODES))
     missing = len(sweep.table) - len(runs)
     return Section(
-        "Which architectures learn it",
+        _GRID_TITLE,
         (
             f"The paper's grid, with its cross-attention-only decoder, in {len(runs)} runs"
             + f" ({missing} more of the sweep are not recorded)" * bool(missing)
@@ -58,43 +62,57 @@ def grid_section(sweep: Sweep) -> Section:
                 "Accuracy in percent, as median / best over seeds.",
                 sweep.command,
             ),
-            Finding(
-                "Finding 1: causal transformers far outperform bidirectional ones, which fail with any "
-                "position code.",
-                (
-                    Check("Best causal run", causal.max(), "≥", 0.9),
-                    Check(
-                        "Median causal run less the median bidirectional one",
-                        causal.median() - bidirectional.median(),
-                        "≥",
-                        0.2,
-                    ),
-                    Check("Best bidirectional run", bidirectional.max(), "≤", 0.5),
-                ),
-                published="At best 95% causal and 24% bidirectional, at length 512 with a "
-                "cross-attention-only decoder and an unpublished sampler.",
+            _causal_finding(runs),
+            _position_finding(runs[runs.causal]),
+        ),
+    )
+
+
+def _causal_finding(runs: pd.DataFrame) -> Finding | str:
+    causal, bidirectional = runs.accuracy[runs.causal], runs.accuracy[~runs.causal]
+    if causal.empty or bidirectional.empty:
+        return "Finding 1 needs both causal and bidirectional runs, and is not tested."
+    return Finding(
+        "Finding 1: causal transformers far outperform bidirectional ones, which fail with any position "
+        "code.",
+        (
+            Check("Best causal run", causal.max(), "≥", 0.9),
+            Check(
+                "Median causal run less the median bidirectional one",
+                causal.median() - bidirectional.median(),
+                "≥",
+                0.2,
             ),
-            Finding(
-                "Finding 2: no position code gives the best model, but rotary trains more consistently.",
-                (
-                    Check(
-                        "Best NoPE run less the best with a code",
-                        best["none"] - best.drop("none").max(),
-                        "≥",
-                        0,
-                        ".2%",
-                    ),
-                    Check(
-                        "Median rotary run less the median NoPE one",
-                        median["rotary"] - median["none"],
-                        "≥",
-                        0.05,
-                        ".2%",
-                    ),
-                ),
-                published="Medians of 10% for NoPE, and 31% and 92% for rotary with and without BoS.",
+            Check("Best bidirectional run", bidirectional.max(), "≤", 0.5),
+        ),
+        published="At best 95% causal and 24% bidirectional, at length 512 with a cross-attention-only "
+        "decoder and an unpublished sampler.",
+    )
+
+
+def _position_finding(causal: pd.DataFrame) -> Finding | str:
+    best, median = (causal.groupby("positions").accuracy.agg(how) for how in ("max", "median"))
+    if not {"none", "rotary"} <= set(best.index):
+        return "Finding 2 needs both NoPE and rotary runs, and is not tested."
+    return Finding(
+        "Finding 2: no position code gives the best model, but rotary trains more consistently.",
+        (
+            Check(
+                "Best NoPE run less the best with a code",
+                best["none"] - best.drop("none").max(),
+                "≥",
+                0,
+                ".2%",
+            ),
+            Check(
+                "Median rotary run less the median NoPE one",
+                median["rotary"] - median["none"],
+                "≥",
+                0.05,
+                ".2%",
             ),
         ),
+        published="Medians of 10% for NoPE, and 31% and 92% for rotary with and without BoS.",
     )
 
 

@@ -23,7 +23,7 @@ def diagnose(model: nn.Module, task: Counting, seed: int = 0) -> Diagnosis:
     """Diagnose a model from its weights and from samples of `task`. It is run on nothing else.
 
     The mechanism is "undetermined" if the formula gives the model's answer less than 90% of the time, or
-    if some region has no bias token that ablation confirms.
+    if ablation confirms no token that some region depends on.
     """
     model = checked(model, task)
     formula, without_drift = fit_formulas(model, task, shift_sample(task, seed).tokens, seed)
@@ -52,15 +52,18 @@ def _doubt(model: EncoderDecoder, fit: Faithfulness, bias: BiasTokens, guessing:
             else "the keys or values depend on more than a token's role and the counts before it"
         )
         return f"the formula gives the model's answer only {fit.formula:.1%} of the time, because {why}"
-    if missing := [region for region, shares in bias.by_region.items() if not shares]:
+    if missing := [region for region, shares in (bias.by_region | bias.indirect).items() if not shares]:
         return f"ablation confirms no bias token in region {missing[0]}, so it may be counted some other way"
     return None
 
 
 def _mechanism(bias: BiasTokens) -> str:
     leaning = bias.in_words()
+    if len(bias.indirect) == len(bias.by_region):
+        return f"The encoder does the counting, and the decoder only looks the answers up: {leaning}."
+    most = "some regions" if bias.indirect else "each region"
     return (
-        "The encoder marks each token with its place among the delimiters. For each region the decoder "
+        f"The encoder marks each token with its place among the delimiters. For {most} the decoder "
         "attends to the ones inside it and to some bias tokens, and reads the count from the balance between "
         f"the two. {leaning[0].upper()}{leaning[1:]}."
     )

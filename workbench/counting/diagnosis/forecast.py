@@ -118,7 +118,7 @@ def explain(
             f"{noun} {listed(sizes)} {cause.format(s=ending)}, so with {setting(changes)} "
             f"{owner} {effect.format(size=size)}"
         )
-    reason = "; ".join(reasons) or _why_it_holds(changes, trained, shifted)
+    reason = "; ".join(reasons) or _why_it_holds(changes, trained, shifted, bias)
     return Forecast(setting(changes), sum(by_region) / len(by_region), by_region, reason)
 
 
@@ -134,6 +134,8 @@ def _cause(
     if abs(error) < _LEAST_SCALING:
         return "lose{s} precision", "counts scatter to both sides"
     effect = "counts come out {size} too " + ("high" if error > 0 else "low")
+    if sources := bias.indirect.get(region + 1):
+        return "read{s} the count from " + token_label(next(iter(sources))), effect
     rows = bias.table[bias.table.region == region + 1]
     growth = (shifted.bias_weights(region) + 1e-9) / (trained.bias_weights(region) + 1e-9)
     # A bias that grows by a factor g, with leverage l, divides the counts by g to the power l.
@@ -151,15 +153,14 @@ def _size(scale: float) -> str:
     return str(simple) if 1 < simple < 2 and abs(simple / scale - 1) < 0.025 else f"{abs(scale - 1):.0%}"
 
 
-def _why_it_holds(changes: dict[str, Any], trained: Outcome, shifted: Outcome) -> str:
-    moved = max(
-        abs(
-            float(shifted.bias_weights(region).sum() / trained.bias_weights(region).sum().clamp(min=1e-30))
-            - 1
-        )
-        for region in range(shifted.counts.shape[1])
-    )
-    return (
-        f"no region loses {NOTABLE_DROP * 100:.0f} points: with {setting(changes)} the weight of a region's "
-        f"bias changes by {'less than 1%' if moved < 0.01 else f'{moved:.0%} at most'}"
-    )
+def _why_it_holds(changes: dict[str, Any], trained: Outcome, shifted: Outcome, bias: BiasTokens) -> str:
+    verdict = f"no region loses {NOTABLE_DROP * 100:.0f} points with {setting(changes)}"
+    biased = [region for region in range(shifted.counts.shape[1]) if bias.by_region[region + 1]]
+    growth = [
+        float(shifted.bias_weights(region).sum() / trained.bias_weights(region).sum()) for region in biased
+    ]
+    if not growth or not all(0 < factor < math.inf for factor in growth):
+        return verdict
+    moved = max(abs(factor - 1) for factor in growth)
+    change = "under 1%" if moved < 0.01 else f"{moved:.0%} at most"
+    return f"{verdict}; a bias changes in weight by {change}"

@@ -42,7 +42,8 @@ class BiasTokens(probes.Result):
     `share` is the type's part of the attention that the counted ones leave. `accuracy_hidden` is the
     region's accuracy with the type hidden from the decoder. `leverage` is how far the answers scale
     against the type's weight: 1 if doubling the weight halves them. A type `is_bias` if its share is 10%
-    or more, and hiding it costs 20 points or more, as does hiding the counted ones.
+    or more, and hiding it costs 20 points or more, as does hiding the counted ones. If the decoder can do
+    without those, the type `is_source` instead: the encoder has written the count into it.
     """
 
     table: pd.DataFrame
@@ -56,23 +57,38 @@ class BiasTokens(probes.Result):
     @property
     def by_region(self) -> dict[int, dict[str, float]]:
         """Each region's bias tokens and their shares, largest first."""
+        return self._shares("is_bias")
+
+    @property
+    def indirect(self) -> dict[int, dict[str, float]]:
+        """The regions whose own ones the decoder does not need, with the tokens that it reads instead."""
+        return {region: shares for region, shares in self._shares("is_source").items() if shares}
+
+    def _shares(self, column: str) -> dict[int, dict[str, float]]:
         ranked = self.table.sort_values("share", ascending=False)
         return {
-            int(region): dict(zip(rows.token[rows.is_bias], rows.share[rows.is_bias], strict=True))
+            int(region): dict(zip(rows.token[rows[column]], rows.share[rows[column]], strict=True))
             for region, rows in ranked.groupby("region")
         }
 
     def in_words(self) -> str:
         """For example "region 1 leans on BoS (100%); regions 2 and 3 lean on `]` (100%)"."""
         groups: dict[str, list[int]] = {}
-        for region, shares in self.by_region.items():
-            parts = [f"{token_label(name)} ({part:.0%})" for name, part in shares.items()]
-            groups.setdefault(listed(parts) if parts else "no token", []).append(region)
+        for region, shares in (self.by_region | self.indirect).items():
+            tokens = listed(
+                [f"{token_label(name)} ({part:.0%})" for name, part in shares.items()] or ["no token"]
+            )
+            verb = (
+                "bypass{es} the counted ones, and read{s} the count from"
+                if region in self.indirect
+                else "lean{s} on"
+            )
+            groups.setdefault(f"{verb} {tokens}", []).append(region)
         return "; ".join(
-            f"regions {listed(regions)} lean on {tokens}"
+            f"regions {listed(regions)} {text.format(s='', es='')}"
             if regions[1:]
-            else f"region {regions[0]} leans on {tokens}"
-            for tokens, regions in groups.items()
+            else f"region {regions[0]} {text.format(s='s', es='es')}"
+            for text, regions in groups.items()
         )
 
     def summary(self) -> str:
@@ -131,9 +147,9 @@ def bias_tokens(model: nn.Module, task: Counting, n: int = 512, seed: int = 0) -
         ]
     table = pd.DataFrame(rows).sort_values("region", kind="stable", ignore_index=True)
     table.insert(3, "share", (table.attention / table.groupby("region").attention.transform("sum")).fillna(0))
-    # A model that needs no attention on the ones does its counting elsewhere, and has no use for a bias.
-    drop = table.accuracy - table[["accuracy_hidden", "accuracy_counted_hidden"]].max(axis=1)
-    return BiasTokens(table.assign(is_bias=(table.share >= LEAST_SHARE) & (drop >= LEAST_DROP)))
+    matters = (table.share >= LEAST_SHARE) & (table.accuracy - table.accuracy_hidden >= LEAST_DROP)
+    counts_ones = table.accuracy - table.accuracy_counted_hidden >= LEAST_DROP
+    return BiasTokens(table.assign(is_bias=matters & counts_ones, is_source=matters & ~counts_ones))
 
 
 def _reweighted(

@@ -85,7 +85,7 @@ def region_code(model: nn.Module, task: Counting, n: int = 512, seed: int = 0) -
     """
     model = checked(model, task)
     tokens, site = draw(task, n, seed).tokens, memory_site(model)
-    memory, region = record(model, tokens, site), regions_of_ones(tokens)
+    memory, region = record(model, tokens, site, store=True), regions_of_ones(tokens)
     untrained = record(probes.untrained_copy(model, seed), tokens, site)
     moves = move_region_code(model, task, memory, region, seed)
     probe = probes.linear_probe(
