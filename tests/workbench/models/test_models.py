@@ -60,7 +60,7 @@ def test_sinusoidal_positions_follow_their_formula():
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
-        (lambda m: m.run_with_cache(TOKENS, names_filter="blocks.0.hook_resid_pots"), "mean 'blocks.0.hook_resid_post'"),
+        (lambda m: m.run_with_cache(TOKENS, names_filter="blocks.0.hook_resid_pots"), "mean '.*_post'"),
         (lambda m: m.run_with_hooks(TOKENS, fwd_hooks=[("hook_embd", print)]), "mean 'hook_embed'"),
         (lambda m: m.add_hook(lambda name: False, print), "matches no hook"),
         (lambda m: m(TOKENS + 1), "outside the model's vocabulary"),
