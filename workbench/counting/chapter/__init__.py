@@ -83,10 +83,10 @@ def _summary(score: float, diagnosis: Diagnosis, verified: pd.DataFrame) -> str:
     if diagnosis.doubt:
         return f"{opening} {diagnosis.summary()}"
     worst = verified.loc[verified.forecast.idxmin()]
+    how = "It weighs a region's ones against bias tokens. " * (diagnosis.bias.dominant is not None)
     return (
-        f"{opening} It weighs a region's ones against tokens whose number hardly varied in training. From "
-        f"that mechanism alone we forecast {worst.forecast:.0%} with "
-        f"{diagnosis.forecasts[worst['shift']].setting}, its worst shift, and then measure "
+        f"{opening} {how}From its mechanism alone we forecast {worst.forecast:.0%} with "
+        f"{diagnosis.forecasts[worst['shift']].setting}, the worst shift, and then measure "
         f"{worst.measured:.0%}."
     )
 

@@ -9,6 +9,7 @@ from plotly.subplots import make_subplots
 from probes import theme
 from workbench.counting.audit import HELD_OUT, LEAST_ACCURACY, Audit
 from workbench.counting.diagnosis import Diagnosis, diagnose
+from workbench.counting.diagnosis.wording import region_lines
 from workbench.counting.recorded import Recorded
 from workbench.counting.task import Counting
 from workbench.findings import Check, Figure, Finding, Listing, Section, Table
@@ -25,9 +26,11 @@ _AGREEMENTS = {
 def forecast_section(diagnosis: Diagnosis, verified: pd.DataFrame) -> Section:
     fit = diagnosis.faithfulness
     opening = (
-        "If the account above is complete, we need no encoder and no attention to know the model's answer. A "
-        "role is a token type between two given delimiters. We give each role a weight and a value, fitted "
-        "on in-distribution sequences, then count the roles in a new input and apply the model's read-out."
+        "If the account above is complete, counting tokens is enough to know the model's answer. A role is a "
+        "token type between two given delimiters. We give each role a weight and a value, then count the "
+        "roles in a new input and apply the model's read-out. Weights and values drift as the bits dilute "
+        "the delimiters; we measure how on in-distribution sequences, by scaling the encoder's attention on "
+        "the bits."
     )
     faithful = (
         f"On fresh in-distribution sequences the formula gives the model's own answer {fit.formula:.1%} of "
@@ -132,11 +135,19 @@ def side_by_side_section(runs: Sequence[Run], audit: Audit) -> Section:
                 "Top: each region's attention outside its own ones. Bottom: accuracy under each shift, with "
                 "the forecast marked; the dashed line is accuracy in distribution.",
             ),
+            "The type of token is not the whole story. A region that leans on its own bracket is safe, "
+            "while one that leans on all the brackets is not, so the share on brackets says little alone. "
+            "The formulas, which tell one bracket from another, show the difference.",
+            Listing(
+                "\n".join(
+                    line for name, one in diagnoses.items() for line in (name, *region_lines(one.weights))
+                )
+            ),
             Finding(
                 "Finding 6: out-of-distribution generalisation is directly linked to which tokens serve as "
                 "the bias.",
                 (
-                    Check("Spread of the three in distribution", usual.max() - usual.min(), "≤", 0.02),
+                    Check("Spread of the three in distribution", usual.max() - usual.min(), "≤", 0.02, ".2%"),
                     Check(
                         "Their spread with three regions",
                         measured.fewer_regions.max() - measured.fewer_regions.min(),

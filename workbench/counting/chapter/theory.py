@@ -114,7 +114,7 @@ def bidirectional_section(run: Run) -> Section:
     errors = pd.concat([propositions.causal_imitation(length) for length in (16, 32, 64)], ignore_index=True)
     needed = errors[errors.score_error < 1e-9].groupby("length").width.min()
     longest = errors[errors.length == needed.index[-1]]
-    rough = longest.width[longest.pattern_error < 0.05].min()
+    rough = longest.width[longest.pattern_error < 0.15].min()
     return Section(
         "Why the causal mask matters",
         (
@@ -136,16 +136,17 @@ def bidirectional_section(run: Run) -> Section:
                 ),
             ),
             "Absolute positions could imitate the mask, but scores made from codes of width d have rank d at "
-            "most. The best such imitation of a mask's scores is exact only from one less than the length, "
-            f"since softmax ignores a constant. A rough one is cheaper: at length {needed.index[-1]}, width "
-            f"{rough} misplaces under 5% of the attention.",
+            "most. The best such imitation of the mask's scores is exact only from one less than the "
+            "length, since softmax ignores a constant. A rough one is cheaper: at length "
+            f"{needed.index[-1]}, width {rough} misplaces under 15% of the attention.",
             Figure(
                 "causal-imitation",
                 _imitation_figure(errors, needed),
                 errors,
-                "The truncated SVD of the row-centred mask, which is the best approximation at each rank. "
-                "The attention's error is its total variation from uniform attention on the past, at the "
-                "best temperature.",
+                "The truncated SVD of the row-centred mask, which is the best imitation of its scores at "
+                "each rank. Dotted: the total variation of that imitation's attention from uniform "
+                "attention on the past, at the best temperature. Other scores of the same rank may give "
+                "closer attention.",
             ),
             Finding(
                 "Proposition 4: to imitate causal attention with absolute positions takes a width as large "

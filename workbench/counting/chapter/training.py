@@ -6,7 +6,9 @@ from plotly.subplots import make_subplots
 
 from probes import theme
 from workbench.counting.checkpoints import Development
+from workbench.counting.diagnosis.forecast import standard_shifts
 from workbench.counting.recorded import Recorded
+from workbench.counting.task import Counting
 from workbench.findings import Check, Figure, Finding, Section, Table
 from workbench.training.sweeps.results import Sweep
 
@@ -52,8 +54,9 @@ def grid_section(sweep: Sweep | None) -> Section:
                 "grid",
                 _grid_figure(runs),
                 runs,
-                "A dot per seed. Shorter means length 38 here and 300 in the paper. For bidirectional "
-                "models the paper's mark is its best over all position codes.",
+                "A dot per seed; the dashed line is the best fixed guess at our length. Shorter means "
+                "length 38 here and 300 in the paper. For bidirectional models the paper's mark is its best "
+                "over all position codes.",
                 sweep.command,
             ),
             Table(
@@ -95,7 +98,7 @@ def _position_finding(causal: pd.DataFrame) -> Finding | str:
     if not {"none", "rotary"} <= set(best.index):
         return "Finding 2 needs both NoPE and rotary runs, and is not tested."
     return Finding(
-        "Finding 2: no position code gives the best model, but rotary trains more consistently.",
+        "Finding 2: NoPE gives the best model, but rotary trains more consistently.",
         (
             Check(
                 "Best NoPE run less the best with a code",
@@ -164,6 +167,12 @@ def _grid_figure(runs: pd.DataFrame) -> go.Figure:
                 col=number + 1,
                 **look,
             )
+    task = Counting(length=64)
+    for number, changes in enumerate([{}, standard_shifts(task)["shorter"], {"regions": 3}], 1):
+        counts = task.vary(**changes).sample(2000, device="cpu").targets
+        counts = counts[counts >= 0]
+        line = {"dash": "dash", "color": theme.GREY, "width": 1}
+        figure.add_vline(float(counts.bincount().max() / len(counts)), line=line, row=1, col=number)
     figure.update_xaxes(tickformat=".0%", range=[0, 1.05], dtick=0.5).update_yaxes(autorange="reversed")
     figure.update_annotations(font_size=13)
     medians = runs.groupby("causal").accuracy.median().rename({True: "causal", False: "bidirectional"})
@@ -189,7 +198,8 @@ def development_section(recorded: Recorded, name: str) -> Section:
                 recorded.table,
                 "Separation is the share of the variance among the ones that their region explains. Focus "
                 "is the share of the attention on ones that is in the right region. The bias curve is the "
-                "accuracy lost by hiding each region's final main bias token.",
+                "accuracy lost by hiding each region's final main bias token. At short lengths most counts "
+                "are 0, so guessing scores well and that curve has little room.",
                 recorded.command,
             ),
         ),

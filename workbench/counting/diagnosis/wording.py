@@ -9,7 +9,7 @@ from workbench.counting.diagnosis.formula import TYPES, Formula
 from workbench.counting.reading import listed
 from workbench.counting.task import TOKEN_NAMES
 
-LINE = 100
+LINE = 88
 _LEAST_SHARE, _MOST_TERMS = 0.02, 6
 _SUBSCRIPTS = str.maketrans("0123456789", "₀₁₂₃₄₅₆₇₈₉")
 
@@ -42,9 +42,14 @@ def role_table(trained: Outcome) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["region", "role", "token", "counted", "weight", "share"])
 
 
+def region_lines(roles: pd.DataFrame) -> list[str]:
+    lines = [f"region {region}:  {_terms(rows)}" for region, rows in roles.groupby("region")]
+    return [textwrap.fill(line, LINE, initial_indent="  ", subsequent_indent=" " * 13) for line in lines]
+
+
 def formula_text(formula: Formula, roles: pd.DataFrame) -> str:
     lines = ["answer = readout( Σ term × value of its role / Σ term ), with these terms:"]
-    lines += [f"  region {region}:  {_terms(rows)}" for region, rows in roles.groupby("region")]
+    lines += region_lines(roles)
     key = (
         "#1₂ counts the ones in region 2, #1₂₊ those between it and the next, and #[₂ its opening bracket. "
         "With no subscript, a count is of all such tokens that are not being counted. "

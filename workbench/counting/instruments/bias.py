@@ -94,9 +94,10 @@ class BiasTokens(probes.Result):
     def summary(self) -> str:
         if self.dominant is None:
             return "No token serves as a bias: hiding any one type costs little accuracy"
+        name = token_label(self.dominant).replace("`", "'")
         rows = self.table[self.table.is_bias & (self.table.token == self.dominant)]
         return (
-            f"The main bias token is {token_label(self.dominant).strip('`')}: where it serves, hiding it "
+            f"The main bias is {name}: where it serves, hiding it "
             f"takes accuracy from {rows.accuracy.mean():.0%} to {rows.accuracy_hidden.mean():.0%}"
         )
 
