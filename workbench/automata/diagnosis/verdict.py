@@ -14,7 +14,7 @@ from workbench.automata.diagnosis.tracking import LEARNED_SKILL, Classes, Record
 
 Mechanism = Literal["flat", "scan", "sequential", "quotient", "mixed", "undetermined"]
 FOLLOWS, IGNORES = 0.85, 0.5
-FLAT_LEAPS, SCAN_LEAPS = 0.5, 0.25
+FLAT_LEAPS, SCAN_LEAPS, SCAN_STEP = 0.5, 0.25, 0.7
 _SHORTEST_SCAN = 8
 _MEANS = {"flat": "in one leap", "scan": "over growing spans", "sequential": "step by step"}
 
@@ -39,8 +39,11 @@ class Part:
             return "flat" if self.spread.leaps >= FLAT_LEAPS else "undetermined"
         if self.follows >= FOLLOWS:
             return "sequential"
-        traced = self.spread is not None and self.pairs.window >= _SHORTEST_SCAN
-        return "scan" if traced and self.follows <= IGNORES else "undetermined"
+        if self.spread is None or self.pairs.window < _SHORTEST_SCAN or self.follows > IGNORES:
+            return "undetermined"
+        # Falling just short of a leap is no evidence of a scan.
+        gradual = np.diff(self.spread.typical_spans).max() <= SCAN_STEP * self.pairs.window
+        return "scan" if gradual else "undetermined"
 
     @property
     def evidence(self) -> str:

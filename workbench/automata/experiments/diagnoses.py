@@ -1,0 +1,260 @@
+"""The report's sections on diagnosis: its calibration, the shipped models, the forecast, and a user's run."""
+
+from functools import cache
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+from plotly.subplots import make_subplots
+from torch import nn
+
+from probes import theme
+from workbench.automata.diagnosis import Diagnosis, diagnose
+from workbench.automata.diagnosis.examination import audit
+from workbench.automata.diagnosis.extraction import extract
+from workbench.automata.diagnosis.figures import LEGEND_BELOW, MECHANISM_COLOURS, SHARE_AXIS
+from workbench.automata.diagnosis.subject import Subject
+from workbench.automata.experiments.calibration import read_calibration
+from workbench.automata.experiments.recorded import answered, recorded
+from workbench.automata.task import Simulation
+from workbench.errors import InputError
+from workbench.findings import Check, Figure, Finding, Listing, Section, Table
+from workbench.training.runs import Run, load_run
+
+SHIPPED = (
+    "parity-100",
+    "grid9-100",
+    "flipflop-100",
+    "d8-32",
+    "a5-16",
+    "s3-stuck",
+    "parity-gru",
+    "parity-scratchpad",
+)
+CAPTIONS = {
+    "prefixes": "Two inputs differ only in their opening. The stream at a prefix of positions is copied "
+    "from one into the other, and the line is the shortest prefix that brings the last answer with it.",
+    "middle": "One position is copied, at every layer, from an input with the same symbol there but "
+    "another state.",
+    "accuracy": "Dotted lines are the best guess from the position and the latest symbol alone.",
+    "probes": "Ridge probes, scored on held-out sequences. White is the better of the untrained copy's "
+    "score and the majority class, and dark blue is perfect.",
+    "heads": "A head's role is the ideal pattern nearest to its own. The role is confirmed if ablating the "
+    "head hurts, and that pattern can stand in for it.",
+    "forecast": "Extrapolated from errors and near misses on the training distribution alone.",
+}
+_SHOWN = [
+    ("s3-stuck", "accuracy"),
+    ("d8-32", "probes"),
+    ("parity-100", "heads"),
+    ("parity-100", "forecast"),
+]
+_EFFORT, _LEARNED = 0.25, 0.9
+
+
+@cache
+def _shipped() -> tuple[dict[str, Run], dict[str, Simulation], dict[str, Diagnosis]]:
+    runs = {name: load_run(name, Simulation) for name in SHIPPED}
+    tasks = {name: Simulation(**dict(run.task)) for name, run in runs.items()}
+    return runs, tasks, {name: diagnose(run.model, tasks[name], effort=_EFFORT) for name, run in runs.items()}
+
+
+def _shipped_audits() -> pd.DataFrame:
+    runs, tasks, found = _shipped()
+    # The forecast was designed on four trained models, and a5-16 is one of them.
+    rows = [
+        {"sweep": "shipped", "run": name, "accuracy": d.accuracy, "mechanism": d.mechanism}
+        | audit(Subject(runs[name].model, tasks[name], effort=_EFFORT), d.forecast, d.accuracy)
+        for name, d in found.items()
+        if name != "a5-16" and d.mechanism != "sequential"
+    ]
+    return pd.DataFrame(rows)
+
+
+def diagnosis_section() -> Section:
+    known, command = read_calibration()
+    right = known["diagnosis"] == known["truth"]
+    runs, tasks, found = _shipped()
+    spans = pd.concat(
+        [d.parts.assign(run=name) for name, d in found.items() if d.parts["leaps"].notna().any()]
+    )
+    return Section(
+        "Which shortcut did it learn?",
+        (
+            "Take two inputs that differ only in their first symbols, and follow the difference through "
+            "the network by patching. If one layer carries it across the whole input, the shortcut is "
+            "`flat`. If its reach grows with depth, it is a `scan`. If a single middle position decides "
+            "all later answers, the model is `sequential`. Before that, its errors show whether it tracks "
+            "only a `quotient` of the state.",
+            Finding(
+                "The diagnosis names the mechanism of models in which it is known.",
+                (
+                    Check("Models", len(known), "≥", 40, ".0f"),
+                    Check("Named rightly", right.mean(), "≥", 0.95),
+                    Check(
+                        "Given a wrong name",
+                        (~right & known["diagnosis"].ne("undetermined")).sum(),
+                        "≤",
+                        0,
+                        ".0f",
+                    ),
+                ),
+                ours=True,
+            ),
+            Figure(
+                "calibration",
+                _confusion(known),
+                known,
+                "Constructions with their residual stream rotated at random, alone, side by side or on a "
+                "quotient; trained GRUs; and untrained models, for which undetermined is right.",
+                command,
+            ),
+            Table(
+                "shipped-diagnoses",
+                pd.DataFrame([_row(name, runs[name], tasks[name], found[name]) for name in SHIPPED]),
+                "The shipped models. L* learns an automaton from a model's answers to short inputs, and "
+                "agreement is the share of its answers at full length that this gives too. The last column "
+                "is the length of the shortest input on which it or a search found a wrong one.",
+            ),
+            Figure("spans", _spans(spans), spans.drop(columns="evidence"), CAPTIONS["prefixes"]),
+            *(_figure(found[name], view, name) for name, view in _SHOWN),
+        ),
+    )
+
+
+def forecast_section() -> Section:
+    sweeps = {question: recorded(question) for question in answered()}
+    runs = pd.concat([table.assign(sweep=question) for question, (_, table) in sweeps.items()])
+    runs = pd.concat([runs, _shipped_audits()])
+    # Step-by-step models hardly ever fail, and forecasting that would flatter the method.
+    runs = runs[(runs["accuracy"] >= _LEARNED) & (runs["mechanism"] != "sequential")]
+    runs = runs[
+        [
+            "sweep",
+            "run",
+            "accuracy",
+            "skewed_accuracy",
+            "skewed_forecast",
+            "forecast_error",
+            "unchanged_error",
+        ]
+    ]
+    error, unchanged = runs[["forecast_error", "unchanged_error"]].mean()
+    figure, ends = go.Figure(), [runs[["skewed_accuracy", "skewed_forecast"]].min(axis=None) - 0.02, 1]
+    figure.add_scatter(
+        x=ends, y=ends, mode="lines", name="perfect", line={"dash": "dash", "color": theme.GREY}
+    )
+    for column, name, colour in (
+        ("accuracy", "expecting no change", "control"),
+        ("skewed_forecast", "forecast", "forecast"),
+    ):
+        marker = {"color": theme.colour(colour), "size": 7, "opacity": 0.75}
+        figure.add_scatter(
+            x=runs["skewed_accuracy"],
+            y=runs[column],
+            mode="markers",
+            name=name,
+            marker=marker,
+            text=runs["run"],
+        )
+    figure.update_xaxes(tickformat=".0%").update_yaxes(tickformat=".0%").update_layout(legend=LEGEND_BELOW)
+    title = (
+        f"The forecast is off by {100 * error:.1f} points on average, and expecting no change by "
+        f"{100 * unchanged:.1f}"
+    )
+    return Section(
+        "Forecasting failure",
+        (
+            "A model errs, or nearly errs, where the symbol counts are ones that training rarely met. The "
+            "forecast fits that trend on the training distribution and extends it. It never runs the model "
+            "on a shifted input.",
+            Finding(
+                "Accuracy under other token probabilities can be forecast from the training distribution.",
+                (
+                    Check("Trained models", len(runs), "≥", 10, ".0f"),
+                    Check("Mean error of the forecast", error, "≤", 0.1),
+                    Check("Its ratio to that of expecting no change", error / unchanged, "<", 1, ".2f"),
+                ),
+                ours=True,
+            ),
+            Figure(
+                "forecast-audit",
+                theme.style(figure, title, "accuracy under the shifts", "expected accuracy"),
+                runs,
+                "Every run of the sweeps below, and every shipped one but `a5-16`, that reached "
+                f"{_LEARNED:.0%} and is not sequential. A point is the mean over shifts that give one "
+                "symbol a probability of 0.05, 0.25, 0.75 or 0.95. The errors in the title are taken shift "
+                "by shift. None of these runs was used to design the forecast.",
+                " && ".join(str(sweep.command) for sweep, _ in sweeps.values()),
+            ),
+        ),
+    )
+
+
+def run_sections(model: nn.Module, task: Simulation, found: Diagnosis) -> tuple[Section, ...]:
+    """All the evidence on one run."""
+    figures = [_figure(found, view) for view in found.views()]
+    sections = [Section("Diagnosis", (Listing(str(found)), *figures))]
+    try:
+        extracted = extract(model, task)
+    except InputError as error:
+        return (*sections, Section("What it computes", (f"No automaton was extracted: {error}.",)))
+    return (*sections, Section("What it computes", (Listing(extracted.summary()),)))
+
+
+def _figure(found: Diagnosis, view: str, name: str = "") -> Figure:
+    caption = f"`{name}`. {CAPTIONS[view]}" if name else CAPTIONS[view]
+    return Figure(f"{name}-{view}".strip("-"), found.plot(view), found.views()[view], caption)
+
+
+def _row(name: str, run: Run, task: Simulation, found: Diagnosis) -> dict[str, object]:
+    extracted = extract(run.model, task, rounds=2, effort=_EFFORT / 2)
+    roles = found.heads.loc[found.heads["confirmed"].astype(bool), "role"].unique()
+    return {
+        "run": name,
+        "layers": run.record.model["n_layers"],
+        "accuracy": f"{run.record.accuracy:.1%}",
+        "diagnosis": found.mechanism,
+        "confirmed heads": ", ".join(roles) or "none",
+        "L* states": f"{extracted.automaton.n_states}{' (the target)' * extracted.equivalent}",
+        "agreement": f"{extracted.agreement:.0%}",
+        "shortest failure": len(extracted.counterexample or ()) or "none found",
+    }
+
+
+def _confusion(known: pd.DataFrame) -> go.Figure:
+    names = list(MECHANISM_COLOURS)
+    counts = pd.crosstab(known["truth"], known["diagnosis"]).reindex(index=names, columns=names, fill_value=0)
+    shares = counts.div(counts.sum(axis=1), axis=0).to_numpy()
+    heatmap = go.Heatmap(
+        z=shares, x=names, y=names, text=counts.to_numpy(), texttemplate="%{text}", showscale=False
+    )
+    figure = go.Figure(heatmap).update_yaxes(autorange="reversed", showgrid=False)
+    title = f"{np.trace(counts)} of {len(known)} models of known mechanism are named rightly"
+    return theme.style(figure, title, "diagnosis", "known mechanism")
+
+
+def _spans(parts: pd.DataFrame) -> go.Figure:
+    names = list(parts["run"].unique())
+    figure = make_subplots(1, len(names), subplot_titles=names, shared_yaxes=True, horizontal_spacing=0.02)
+    for column, name in enumerate(names, 1):
+        rows = parts[parts["run"] == name]
+        doubling = np.minimum(2.0 ** np.arange(len(rows["spans"].iloc[0])) / rows["window"].max(), 1)
+        lines = [("an exact scan", doubling, {"dash": "dash", "color": theme.GREY, "width": 1.2})]
+        lines += [
+            (p.mechanism, np.divide(p.spans, p.window), {"color": MECHANISM_COLOURS[p.mechanism]})
+            for p in rows.itertuples()
+        ]
+        for label, shares, line in lines:
+            new = all(trace.name != label for trace in figure.data)
+            figure.add_scatter(
+                y=shares, name=label, legendgroup=label, showlegend=new, line=line, row=1, col=column
+            )
+    figure.update_xaxes(dtick=1).update_yaxes(**SHARE_AXIS).update_layout(legend=LEGEND_BELOW)
+    leaping = parts.groupby("run")["mechanism"].agg(lambda means: "flat" in set(means)).sum()
+    title = (
+        f"In {leaping} of {len(names)} trained transformers, one layer carries a difference across the "
+        "whole input"
+    )
+    figure.update_annotations(font_size=13)
+    return theme.style(figure, title, "layers passed", "shortest restoring prefix / window")

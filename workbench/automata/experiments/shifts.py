@@ -1,0 +1,153 @@
+"""Questions 3 and 4: are shortcuts brittle, and can a transformer be guided away from them?"""
+
+import pandas as pd
+import plotly.graph_objects as go
+from plotly.subplots import make_subplots
+
+from probes import theme
+from workbench.automata.diagnosis.figures import LEGEND_BELOW, SHARE_AXIS
+from workbench.automata.experiments.recorded import (
+    COLOURS,
+    SKEWS,
+    STRETCHES,
+    add_published,
+    add_seeds,
+    recorded,
+    scale,
+)
+from workbench.automata.loading import load
+from workbench.automata.task import Simulation
+from workbench.findings import Check, Figure, Finding, Section, Table
+from workbench.task import accuracy
+from workbench.training.runs import load_run
+
+# Liu et al.: parity trained at length 40, by Pr(1). The figures are approximate.
+PUBLISHED = {0.05: 0.82, 0.25: 0.95, 0.5: 1.0, 0.75: 0.97, 0.95: 0.85}
+GUIDES = {"neither": theme.BLUE, "recency bias": theme.SKY, "scratchpad": theme.ORANGE, "both": theme.GREEN}
+_SCORES = list(SKEWS | STRETCHES)
+_CAPTION = "Dots are seeds and lines are medians. On a longer input, every position is scored."
+
+
+def brittleness_section() -> Section:
+    sweep, runs = recorded("brittleness")
+    medians = runs[runs["automaton"] == "parity"].groupby("case")[_SCORES].median()
+    ours, recurrent = medians.loc["transformer"], medians.loc["recurrent"]
+    skewed = ours[["accuracy_p05", "accuracy_p95"]].mean()
+    finding = Finding(
+        "A shortcut to parity breaks under other token probabilities and on longer inputs. A recurrent "
+        "model holds.",
+        (
+            Check("The transformer's median as trained", ours["accuracy"], "≥", 0.99),
+            Check("Its fall at Pr(1) = 0.05 and 0.95", ours["accuracy"] - skewed, "≥", 0.05),
+            Check("Its fall at twice the length", ours["accuracy"] - ours["accuracy_x2"], "≥", 0.05),
+            Check("The recurrent model's lowest median", recurrent.min(), "≥", 0.99),
+        ),
+        published="about 82% and 85% at Pr(1) = 0.05 and 0.95; the LSTM stays at 100%",
+    )
+    title = (
+        f"On skewed parity the transformer falls to {skewed:.0%}, and at four times the length to "
+        f"{ours['accuracy_x4']:.0%}. The GRU's lowest is {recurrent.min():.0%}"
+    )
+    return Section(
+        "Question 3: brittleness",
+        (
+            f"{scale(sweep)} The paper trains at length 40, with far wider models. Positions here are "
+            "sinusoidal, since learned ones cannot read a longer input at all.",
+            finding,
+            Figure(
+                "brittleness",
+                _shift_figure(runs, COLOURS, title),
+                runs[["case", "automaton", "seed", *_SCORES, "mechanism"]],
+                _CAPTION,
+                sweep.command,
+            ),
+        ),
+    )
+
+
+def guiding_section() -> Section:
+    sweep, runs = recorded("guiding")
+    worst = runs.groupby("case", sort=False)[_SCORES].median().min(axis=1)
+    guided, shipped = runs[runs["case"] == "both"], load_run("parity-scratchpad", Simulation)
+    shifts = [
+        {"length": 4 * shipped.task.length},
+        {"probabilities": [0.95, 0.05]},
+        {"probabilities": [0.05, 0.95]},
+    ]
+    held = min(accuracy(shipped.model, shipped.task.vary(**shift), n=200) for shift in shifts)
+    finding = Finding(
+        "A scratchpad with a recency bias guides a transformer to the step-by-step solution, which is not "
+        "brittle.",
+        (
+            Check("Lowest median over all shifts, with both", worst["both"], "≥", 0.99),
+            Check("The same with neither", worst["neither"], "<", 0.99),
+            Check(
+                "Runs with both that are diagnosed sequential",
+                guided["mechanism"].eq("sequential").mean(),
+                "≥",
+                1,
+                ".0%",
+            ),
+            Check(
+                "Lowest accuracy of the shipped model, at 4× length and Pr(1) = 0.05, 0.95", held, "≥", 0.99
+            ),
+        ),
+        published="100% at every Pr(1)",
+    )
+    names = runs.groupby("case", sort=False)["mechanism"].agg(", ".join)
+    table = pd.DataFrame({"lowest median": worst.map("{:.1%}".format), "diagnosis by seed": names})
+    title = "The lowest accuracy under any shift is " + ", ".join(
+        f"{x:.0%} with {case}" for case, x in worst.items()
+    )
+    return Section(
+        "Question 4: guiding",
+        (
+            f"{scale(sweep)} With a scratchpad, each symbol is followed by its state as a token, and at "
+            "test time the model writes those itself. The recency bias is ALiBi, in place of sinusoidal "
+            "positions. Alone it has a handicap: with no absolute position, a run of equal symbols at the "
+            "start cannot be counted.",
+            finding,
+            Figure(
+                "guiding",
+                _shift_figure(runs.assign(automaton="parity"), GUIDES, title),
+                runs[["case", "seed", *_SCORES, "mechanism"]],
+                _CAPTION,
+                sweep.command,
+            ),
+            Table(
+                "guiding-diagnoses",
+                table.rename_axis("guide").reset_index(),
+                "What each guide led to.",
+                sweep.command,
+            ),
+        ),
+    )
+
+
+def _shift_figure(runs: pd.DataFrame, colours: dict[str, str], title: str) -> go.Figure:
+    """A row per automaton: skewed probabilities on the left, longer inputs on the right."""
+    names = list(runs["automaton"].unique())
+    figure = make_subplots(len(names), 2, shared_yaxes=True, horizontal_spacing=0.04, vertical_spacing=0.06)
+    for (name, case), rows in runs.groupby(["automaton", "case"], sort=False):
+        for column, axis in enumerate((SKEWS, STRETCHES), 1):
+            add_seeds(
+                figure,
+                list(axis.values()),
+                rows[list(axis)],
+                case,
+                colours[case],
+                names.index(name) + 1,
+                column,
+            )
+    add_published(figure, PUBLISHED, "the paper's plain transformer", names.index("parity") + 1, 1)
+    for row, name in enumerate(names, 1):
+        line = {"dash": "dot", "color": theme.GREY, "width": 1}
+        label = {"text": "chance", "font": {"color": theme.GREY}}
+        figure.add_hline(y=1 / load(name).n_states, line=line, annotation=label, row=row, col="all")
+        figure.update_yaxes(title=f"accuracy on {name}", row=row, col=1)
+    for column, (axis, label) in enumerate([(SKEWS, "Pr(1)"), (STRETCHES, "length / training length")], 1):
+        figure.update_xaxes(tickvals=list(axis.values()), col=column).update_xaxes(
+            title=label, row=len(names), col=column
+        )
+    figure.update_yaxes(**SHARE_AXIS).update_layout(legend=LEGEND_BELOW)
+    return theme.style(figure, title, height=240 + 200 * len(names))
