@@ -43,7 +43,7 @@ def class_of_state(automaton: Automaton, labels: str | tuple[int, ...]) -> tuple
     if isinstance(labels, str):
         if labels not in _FUNCTIONS:
             raise unknown("labels", labels, _FUNCTIONS)
-        classes = tuple(np.unique(_FUNCTIONS[labels](automaton), return_inverse=True)[1].tolist())
+        classes = tuple(np.unique(np.array(_FUNCTIONS[labels](automaton)), return_inverse=True)[1].tolist())
     elif len(labels) != automaton.n_states or not all(0 <= c < automaton.n_states for c in labels):
         size = automaton.n_states
         raise InputError(f"labels must give each of the {size} states a class from 0 to {size - 1}")

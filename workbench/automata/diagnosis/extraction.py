@@ -152,7 +152,7 @@ def _answers(subject: Subject, symbols: Sequences) -> Sequences:
     target, answers = subject.task.automaton, subject.answers(symbols)
     return (
         answers.where(walk(target, symbols) != target.sink, subject.truth(symbols))
-        if target.legal_only
+        if target.legal_only and target.sink is not None
         else answers
     )
 

@@ -34,7 +34,7 @@ def head_roles(subject: Subject) -> pd.DataFrame:
     if not sites:
         return pd.DataFrame(columns=COLUMNS)
     model, length = subject.model, min(subject.task.length, _LONGEST)
-    passes = len(sites) * model.cfg.n_heads * 1.5  # type: ignore[union-attr, operator]
+    passes: float = len(sites) * model.cfg.n_heads * 1.5  # type: ignore[union-attr, operator, assignment]
     symbols = subject.draw(subject.rows(0.2, length * passes, least=4, most=48), stream=3, length=length)
     batch = subject.task.label(symbols).to(subject.device)
     tokens, targets, events = batch.tokens, batch.targets, _events(subject, symbols)

@@ -53,7 +53,7 @@ def answered_pairs(subject: Subject) -> list[Pairs]:
             wanted = subject.rows(0.3, cost, least=FEWEST_PAIRS, most=96)
             both = _answered(subject, _continued(subject, openings, window, repeating, random)[: 2 * wanted])
             if len(both) >= max(FEWEST_PAIRS, wanted / 2):
-                found.append(Pairs(*both[:wanted].unbind(1), opening, untouched))
+                found.append(Pairs(both[:wanted, 0], both[:wanted, 1], opening, untouched))
                 break
         if len(found) == MOST_KINDS:
             break

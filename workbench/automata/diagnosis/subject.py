@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -53,7 +54,8 @@ class Subject:
     def longest(self) -> float:
         """The most symbols that the model can read."""
         learned = self.positions == "learned"
-        return self.model.cfg.n_ctx // self.task.stride if learned else float("inf")  # type: ignore[union-attr, operator]
+        cfg: Any = getattr(self.model, "cfg", None)
+        return cfg.n_ctx // self.task.stride if learned else float("inf")
 
     @cached_property
     def carriers(self) -> list[str]:

@@ -82,7 +82,7 @@ def find_quotient(record: Record, automaton: Automaton) -> Classes | None:
     exact_errors, suggested = 1 - record.accuracy(classes), [abelian_classes(automaton)]
     tracked: list[Classes] = []
     while True:
-        joined = [congruence(moves, *pair[:, None], classes) for pair in _confusions(record, classes)]
+        joined = [congruence(moves, pair[:1], pair[1:], classes) for pair in _confusions(record, classes)]
         options = [c for c in {c.tobytes(): c for c in joined}.values() if c.max() > 0]
         passing = [
             c

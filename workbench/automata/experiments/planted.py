@@ -81,7 +81,7 @@ def random_automaton(seed: int) -> Automaton:
         table = random.integers(n_states, size=(n_states, n_symbols))
         states = {0}
         for _ in range(n_states**2):
-            states = set(table[list(states)].flat)
+            states = set(table[list(states)].ravel().tolist())
         pairs = set(combinations(states, 2))
         for _ in range(n_states**2):
             pairs = {(a, b) for p, q in pairs for a, b in zip(table[p], table[q], strict=True) if a != b}

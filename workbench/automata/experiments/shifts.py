@@ -1,5 +1,7 @@
 """Questions 3 and 4: are shortcuts brittle, and can a transformer be guided away from them?"""
 
+from typing import Any
+
 import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
@@ -69,7 +71,7 @@ def guiding_section() -> Section:
     sweep, runs = recorded("guiding")
     worst = runs.groupby("case", sort=False)[_SCORES].median().min(axis=1)
     guided, shipped = runs[runs["case"] == "both"], load_run("parity-scratchpad", Simulation)
-    shifts = [
+    shifts: list[dict[str, Any]] = [
         {"length": 4 * shipped.task.length},
         {"probabilities": [0.95, 0.05]},
         {"probabilities": [0.05, 0.95]},
@@ -142,8 +144,8 @@ def _shift_figure(runs: pd.DataFrame, colours: dict[str, str], title: str) -> go
     add_published(figure, PUBLISHED, "the paper's plain transformer", names.index("parity") + 1, 1)
     for row, name in enumerate(names, 1):
         line = {"dash": "dot", "color": theme.GREY, "width": 1}
-        label = {"text": "chance", "font": {"color": theme.GREY}}
-        figure.add_hline(y=1 / load(name).n_states, line=line, annotation=label, row=row, col="all")
+        note = {"text": "chance", "font": {"color": theme.GREY}}
+        figure.add_hline(y=1 / load(name).n_states, line=line, annotation=note, row=row, col="all")
         figure.update_yaxes(title=f"accuracy on {name}", row=row, col=1)
     for column, (axis, label) in enumerate([(SKEWS, "Pr(1)"), (STRETCHES, "length / training length")], 1):
         figure.update_xaxes(tickvals=list(axis.values()), col=column).update_xaxes(
