@@ -136,8 +136,8 @@ def _grid_table(runs: pd.DataFrame) -> pd.DataFrame:
     for name, rows, published in _cells(runs):
         row = {"encoder": name, "seeds": len(rows)}
         for (column, label), (median, best) in zip(_SCORES.items(), published, strict=True):
-            row[label] = f"{100 * rows[column].median():.1f} / {100 * rows[column].max():.1f}"
-            row[f"paper, {label}"] = "" if best is None else f"{median} / {best}" if median else f"≤ {best}"
+            row[label] = f"{100 * rows[column].median():.1f}/{100 * rows[column].max():.1f}"
+            row[f"paper, {label}"] = "" if best is None else f"{median}/{best}" if median else f"≤ {best}"
         table.append(row)
     return pd.DataFrame(table)
 
@@ -145,7 +145,7 @@ def _grid_table(runs: pd.DataFrame) -> pd.DataFrame:
 def _grid_figure(runs: pd.DataFrame) -> go.Figure:
     cells = _cells(runs)
     figure = make_subplots(
-        1, len(_SCORES), subplot_titles=list(_SCORES.values()), shared_yaxes=True, horizontal_spacing=0.04
+        1, len(_SCORES), subplot_titles=list(_SCORES.values()), shared_yaxes=True, horizontal_spacing=0.07
     )
     for number, column in enumerate(_SCORES):
         ours = [(score, name) for name, rows, _ in cells for score in rows[column]]
