@@ -44,7 +44,7 @@ class Cluster:
         futures = {
             submit(_work_remotely, job, _pack(job, root), self._device, pure=False): job for job in jobs
         }
-        for future in as_completed(futures):
+        for future in as_completed(futures, loop=self._client.loop):
             job = futures.pop(future)
             if future.cancelled():
                 raise InputError("lost the Dask scheduler; the same command again picks up from here")
