@@ -1,4 +1,4 @@
-"""Attention, by four routes that compute the same thing: explicit, fused, by token type, and cross."""
+"""Attention, by routes that compute the same thing: explicit, fused, by halves and by token type."""
 
 import torch
 import torch.nn.functional as F
@@ -59,6 +59,24 @@ def _fusable(q: Tensor) -> bool:
     return not torch._C._functorch.is_batchedtensor(q)
 
 
+def _halves_are_faster(q: Tensor) -> bool:
+    """On short sequences the CPU's fused kernel gains nothing from a second thread, and plain products do."""
+    return q.requires_grad and q.is_cpu and 1 < q.shape[2] <= 128 and torch.get_num_threads() > 1
+
+
+def _causal_by_halves(
+    q: Tensor, k: Tensor, v: Tensor, scale: float
+) -> Float[Tensor, "batch head pos d_head"]:
+    """The first half of the queries never meets the second half of the keys, which saves a quarter."""
+    batch_and_heads, length = q.shape[:2], q.shape[2]
+    q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
+    half, future = length // 2, q.new_full((length, length), -torch.inf).triu(1)
+    early, late = q.split([half, length - half], 1)
+    first = torch.baddbmm(future[:half, :half], early, k[:, :half].mT, alpha=scale).softmax(-1) @ v[:, :half]
+    second = torch.baddbmm(future[half:], late, k.mT, alpha=scale).softmax(-1) @ v
+    return torch.cat([first, second], 1).unflatten(0, batch_and_heads)
+
+
 class SelfAttention(Attention):
     def __init__(self, cfg: StackConfig, layer: int) -> None:
         super().__init__(cfg)
@@ -85,7 +103,10 @@ class SelfAttention(Attention):
         elif (
             mask is None and self.cfg.window is None and self.cfg.positions != "alibi" and q.shape == k.shape
         ):
-            z = F.scaled_dot_product_attention(q, k, v, is_causal=self.cfg.causal, scale=scale)
+            if self.cfg.causal and _halves_are_faster(q):
+                z = _causal_by_halves(q, k, v, scale)
+            else:
+                z = F.scaled_dot_product_attention(q, k, v, is_causal=self.cfg.causal, scale=scale)
         else:
             z = F.scaled_dot_product_attention(q, k, v, attn_mask=self._bias(q, k, mask), scale=scale)
         return self._output(z.transpose(1, 2))

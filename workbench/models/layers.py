@@ -61,7 +61,9 @@ class Unembed(nn.Module):
         self.W_U, self.b_U = parameter(d_model, d_vocab_out), parameter(d_vocab_out)
 
     def forward(self, x: Float[Tensor, "*rows d_model"]) -> Float[Tensor, "*rows classes"]:
-        return F.linear(x, self.W_U.T, self.b_U)
+        # With few classes, the weight's gradient is several times faster in this layout.
+        few = torch.is_grad_enabled() and len(self.b_U) <= SMALL_VOCABULARY
+        return F.linear(x, self.W_U.T.contiguous() if few else self.W_U.T, self.b_U)
 
 
 class Norm(nn.Module):

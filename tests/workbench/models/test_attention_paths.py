@@ -44,8 +44,9 @@ def disturb(activation, hook):
 
 
 @pytest.mark.parametrize("settings", VARIANTS, ids=str)
-@pytest.mark.parametrize("masked", [False, True])
-def test_fast_paths_equal_the_explicit_one(settings, masked):
+@pytest.mark.parametrize(("masked", "threads"), [(False, 1), (False, 2), (True, 1)])
+def test_fast_paths_equal_the_explicit_one(settings, masked, threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
     model = random_model(**settings)
     mask = (torch.arange(11) >= torch.tensor([[0], [2], [5]])) if masked else None
     explicit = outputs_and_gradients(model, [(lambda name: True, watch)], mask=mask)
