@@ -1,16 +1,6 @@
 """Symbol binding: how a network holds which symbol stood where, by tensor product decomposition."""
 
-from workbench.lazy import lazy_exports
+import lazy_loader
 
-_HOMES = {
-    "Binding": "task",
-    "construct": "construction",
-    "decompose": "decomposition",
-    "decompose_tokens": "tokenwise",
-    "rebuild_gate": "gate",
-    "redraw": "one_hot",
-    "swap_filler": "surgery",
-    "try_update_rules": "rules",
-}
-__all__ = list(_HOMES)
-__getattr__, __dir__ = lazy_exports(__name__, _HOMES)
+# The public names are in `__init__.pyi`. They load on first use, so that help does not wait for torch.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,19 +1,6 @@
 """Turing machines, run by a one-layer transformer whose weights do not depend on the input or the space."""
 
-from workbench.lazy import lazy_exports
+import lazy_loader
 
-_HOMES = {
-    "CATALOGUE": "catalogue",
-    "Outcome": "running",
-    "Trace": "tracing",
-    "TuringMachine": "machine",
-    "construct": "weights",
-    "construct_universal": "weights",
-    "largest_exact_window": "weights",
-    "load": "loading",
-    "run": "running",
-    "stored_in": "weights",
-    "trace": "tracing",
-}
-__all__ = list(_HOMES)
-__getattr__, __dir__ = lazy_exports(__name__, _HOMES)
+# The public names are in `__init__.pyi`. They load on first use, so that help does not wait for torch.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

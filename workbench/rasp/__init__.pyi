@@ -1,0 +1,37 @@
+from . import library
+from .compiler.compiled import Compiled, compile
+from .diagnosis import Hypothesis, check
+from .language import (
+    Selector,
+    SOp,
+    aggregate,
+    indices,
+    length,
+    select,
+    selector_width,
+    tokens,
+    where,
+    zip_map,
+)
+from .tables import Refused
+from .task import Rasp
+
+__all__ = [
+    "Compiled",
+    "Hypothesis",
+    "Rasp",
+    "Refused",
+    "SOp",
+    "Selector",
+    "aggregate",
+    "check",
+    "compile",
+    "indices",
+    "length",
+    "library",
+    "select",
+    "selector_width",
+    "tokens",
+    "where",
+    "zip_map",
+]
