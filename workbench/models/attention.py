@@ -1,4 +1,4 @@
-"""Attention, by routes that compute the same thing: explicit, fused, by halves and by token type."""
+"""Attention, by routes that compute the same thing: explicit, fused and by halves."""
 
 import torch
 import torch.nn.functional as F
@@ -6,7 +6,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from workbench.models import positions
-from workbench.models.base import Site, any_hooked, parameter
+from workbench.models.base import Site, parameter, under_vmap
 from workbench.models.config import StackConfig
 from workbench.models.past import Past
 
@@ -38,7 +38,7 @@ class Attention(nn.Module):
         blind = scores.isneginf().all(-1, keepdim=True)
         return self.hook_pattern(scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0))
 
-    def _output(self, z: Heads) -> Stream:
+    def output(self, z: Heads) -> Stream:
         z = self.hook_z(z)
         if self.hook_result.hooked:
             return self.hook_result(torch.einsum("bphd,hdm->bphm", z, self.W_O)).sum(2) + self.b_O
@@ -52,11 +52,6 @@ def project(
 ) -> Float[Tensor, "*rows head d_head"]:
     """All heads' queries, keys or values in one matrix product."""
     return F.linear(x, W.transpose(1, 2).flatten(0, 1), b.flatten()).unflatten(-1, b.shape)
-
-
-def _fusable(q: Tensor) -> bool:
-    """Seeds trained together go through `vmap`, which cannot batch every fused kernel."""
-    return not torch._C._functorch.is_batchedtensor(q)
 
 
 def _halves_are_faster(q: Tensor) -> bool:
@@ -98,7 +93,7 @@ class SelfAttention(Attention):
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
 
         scale = 1 / self.cfg.attn_scale
-        if self.hook_attn_scores.hooked or self.hook_pattern.hooked or not _fusable(q):
+        if self.hook_attn_scores.hooked or self.hook_pattern.hooked or under_vmap():
             z = self._pattern((q * scale) @ k.mT + self._bias(q, k, mask)) @ v
         elif (
             mask is None and self.cfg.window is None and self.cfg.positions != "alibi" and q.shape == k.shape
@@ -109,40 +104,7 @@ class SelfAttention(Attention):
                 z = F.scaled_dot_product_attention(q, k, v, is_causal=self.cfg.causal, scale=scale)
         else:
             z = F.scaled_dot_product_attention(q, k, v, attn_mask=self._bias(q, k, mask), scale=scale)
-        return self._output(z.transpose(1, 2))
-
-    def by_token_type(
-        self, types: Float[Tensor, "vocab d_model"], one_hot: Float[Tensor, "batch pos vocab"]
-    ) -> Stream:
-        """Causal attention in linear time, for inputs that depend on the token alone.
-
-        A score then depends only on the two token types, so the attention on type v is
-        (number of v so far) × exp(score), normalised. `types` holds each type's input.
-        """
-        q, k, v = (project(types, W, b) for W, b in self._projections())
-        table = torch.einsum("qhd,khd->hkq", q, k) / self.cfg.attn_scale
-        # Positions go last, where the CPU can vectorise over them; the vocabulary is too short for that.
-        current = one_hot.permute(2, 0, 1).contiguous()
-        log_counts = current.cumsum(-1).flatten(1).log()
-        scores = (table @ current.flatten(1)).masked_fill(log_counts.isneginf(), -torch.inf)
-        # Subtracting the top score first keeps large scores from rounding the counts away.
-        shares = (scores - scores.detach().amax(1, keepdim=True) + log_counts).softmax(1)
-        if any_hooked(self.hook_z, self.hook_result):
-            return self._output(torch.einsum("hkn,khd->nhd", shares, v).unflatten(0, one_hot.shape[:2]))
-        writes = torch.einsum("khd,hdm->hkm", v, self.W_O).flatten(0, 1)
-        return torch.addmm(self.b_O, shares.flatten(0, 1).T, writes.contiguous()).unflatten(
-            0, one_hot.shape[:2]
-        )
-
-    def watched(self) -> bool:
-        """Whether a hook needs something that `by_token_type` never computes."""
-        sites = self.hook_q, self.hook_k, self.hook_v, self.hook_attn_scores, self.hook_pattern
-        return bool(self._forward_hooks or self._forward_pre_hooks or self._backward_hooks) or any_hooked(
-            *sites
-        )
-
-    def _projections(self) -> tuple[tuple[Tensor, Tensor], ...]:
-        return (self.W_Q, self.b_Q), (self.W_K, self.b_K), (self.W_V, self.b_V)
+        return self.output(z.transpose(1, 2))
 
     def _bias(self, q: Tensor, k: Tensor, mask: KeyMask) -> Float[Tensor, "_batch _head query key"]:
         """What position adds to the scores: -inf on keys that a query may not see."""
@@ -181,4 +143,4 @@ class CrossAttention(Attention):
             z = torch.einsum("bhqm,hmd->bqhd", torch.einsum("bhqk,bkm->bhqm", pattern, memory), self.W_V)
             # An edited pattern need not sum to one.
             z = z + pattern.sum(-1).mT[..., None] * self.b_V
-        return self._output(z)
+        return self.output(z)

@@ -38,7 +38,7 @@ class Site(HookPoint):
 
     @property
     def hooked(self) -> bool:
-        return bool(self._forward_hooks or self._forward_pre_hooks or self._backward_hooks)
+        return has_hook(self)
 
     def forward(self, x: Tensor) -> Tensor:
         # A hook gets its own copy: it may edit in place, and what it keeps holds no larger tensor alive.
@@ -49,13 +49,18 @@ class Site(HookPoint):
         return next(int(part) for part in self.name.split(".") if part.isdigit())
 
 
+def has_hook(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+
+
 def any_hooked(*modules: nn.Module) -> bool:
     """Whether a hook sits on any of these modules or inside them."""
-    return any(
-        part._forward_hooks or part._forward_pre_hooks or part._backward_hooks
-        for module in modules
-        for part in module.modules()
-    )
+    return any(has_hook(part) for module in modules for part in module.modules())
+
+
+def under_vmap() -> bool:
+    """Seeds trained together go through `vmap`, which cannot batch the fused kernels."""
+    return torch._C._are_functorch_transforms_active()
 
 
 def parameter(*shape: int) -> nn.Parameter:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformer_lens import ActivationCache
 
 from workbench.errors import InputError
-from workbench.models.base import HookedModel, ModelConfig, Site, Weights, parameter
+from workbench.models.base import HookedModel, ModelConfig, Site, Weights, parameter, under_vmap
 from workbench.models.layers import Embed, Unembed
 from workbench.models.stack import as_tokens
 
@@ -83,8 +83,7 @@ class GRULayer(nn.Module):
     ) -> States:
         """The state after each input. Where `mask` is False, the state is carried over unchanged."""
         state = x.new_zeros(len(x), self.W_hh.shape[1]) if state is None else state
-        # The fused kernel has no batching rule, and so cannot run under `vmap`.
-        unroll = torch._C._are_functorch_transforms_active() or any(site.hooked for site in self._steps())
+        unroll = under_vmap() or any(site.hooked for site in self._steps())
         return self.hook_out((self._unrolled if unroll else self._fused)(x, state, mask))
 
     def _steps(self) -> tuple[StepSite, ...]:

@@ -93,12 +93,16 @@ class MLP(nn.Module):
         self.act_fn = ACTIVATIONS[cfg.act_fn]
 
     def forward(self, x: Float[Tensor, "*rows d_model"]) -> Float[Tensor, "*rows d_model"]:
-        if self.act_fn is F.relu and not (self.hook_pre.hooked or self.hook_post.hooked):
-            # In place, to spare the largest tensor; on flat rows, or autograd would copy it anyway.
-            post = torch.addmm(self.b_in, x.reshape(-1, x.shape[-1]), self.W_in).relu_()
+        if not (self.hook_pre.hooked or self.hook_post.hooked):
+            # On flat rows, or autograd would copy what is overwritten.
+            post = self.activate(torch.addmm(self.b_in, x.reshape(-1, x.shape[-1]), self.W_in))
             return torch.addmm(self.b_out, post, self.W_out).view(x.shape)
         pre = self.hook_pre(F.linear(x, self.W_in.T, self.b_in))
         return F.linear(self.hook_post(self.act_fn(pre)), self.W_out.T, self.b_out)
+
+    def activate(self, pre: Float[Tensor, "rows d_mlp"]) -> Float[Tensor, "rows d_mlp"]:
+        """The activation function, in place where it can be: this is a step's largest tensor."""
+        return pre.relu_() if self.act_fn is F.relu else self.act_fn(pre)
 
 
 class Block(nn.Module):

@@ -13,8 +13,7 @@ from workbench.models.config import TransformerConfig
 from workbench.models.layers import Block, Embed, PosEmbed, Unembed, norm
 from workbench.models.past import Past
 from workbench.models.positions import sinusoidal
-
-BY_TYPE_VOCABULARY = 32
+from workbench.models.token_types import by_token_type, sees_types_alone
 
 
 class Stack(Configured):
@@ -53,11 +52,11 @@ class Stack(Configured):
         resid = inputs
         if start_at_layer is None:
             tokens = as_tokens(inputs)
-            resid = self._embed(tokens, 0 if past is None else past.position)
-            if blocks and mask is None and past is None and self._first_layer_sees_types_alone():
-                first = blocks.pop(0)
-                attn_out = first.attn.by_token_type(first.ln1(self.W_E), self.embed.one_hot(tokens))
-                resid = first(resid, attn_out=attn_out)
+            plain = mask is None and past is None and not any_hooked(self.embed, self.hook_embed)
+            if blocks and plain and sees_types_alone(self.cfg, blocks[0]):
+                resid = by_token_type(blocks.pop(0), self.embed, tokens)
+            else:
+                resid = self._embed(tokens, 0 if past is None else past.position)
         for block in blocks:
             resid = block(resid, mask, past)
         if past is not None:
@@ -73,13 +72,6 @@ class Stack(Configured):
         else:
             return resid
         return resid + self.hook_pos_embed(code.expand_as(resid))
-
-    def _first_layer_sees_types_alone(self) -> bool:
-        cfg, first = self.cfg, self.blocks[0]
-        plain = cfg.causal and cfg.positions == "none" and cfg.window is None
-        if not plain or cfg.d_vocab > BY_TYPE_VOCABULARY or first._forward_pre_hooks or first.attn.watched():
-            return False
-        return not any_hooked(self.embed, self.hook_embed, first.hook_resid_pre, first.ln1)
 
     # The rest is what TransformerLens's cache and analysis tools ask of a model.
     @property

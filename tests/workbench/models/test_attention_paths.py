@@ -5,7 +5,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import workbench as wb
-from workbench.models.attention import SelfAttention
+from workbench.models import stack
 
 SIZES = {"n_layers": 2, "d_model": 12, "n_heads": 3, "d_vocab": 5, "n_ctx": 11, "dtype": "float64"}
 TOKENS = torch.randint(5, (3, 11), generator=torch.Generator().manual_seed(0))
@@ -15,6 +15,8 @@ VARIANTS = [
     for causal in (True, False)
 ] + [
     {"positions": "none", "norm": False, "d_mlp": 0},
+    {"positions": "none", "d_model": 24},
+    {"positions": "none", "d_model": 24, "act_fn": "gelu"},
     {"positions": "none", "window": 4},
     {"positions": "window", "window": 4},
 ]
@@ -56,7 +58,7 @@ def test_fast_paths_equal_the_explicit_one(settings, masked, threads, monkeypatc
 @pytest.mark.parametrize("kind", ["transformer", "encoder-decoder"])
 def test_a_patch_at_any_site_acts_alike_on_every_path(kind):
     extra = {"config": wb.EncoderDecoderConfig, "n_prompts": 4, "decoder_d_mlp": 8}
-    model = random_model(positions="none", **(extra if kind == "encoder-decoder" else {}))
+    model = random_model(positions="none", d_model=24, **(extra if kind == "encoder-decoder" else {}))
     clean = model(TOKENS)
     for site in model.hook_dict:
         edit = (lambda x, hook: x.nan_to_num(neginf=-1e9) * 2) if site.endswith("scores") else disturb
@@ -79,9 +81,22 @@ def test_the_first_layer_costs_linear_time_unless_watched():
         assert operations(2000) > 3 * operations(1000)
 
 
+def test_an_unwatched_first_mlp_reads_the_few_types_and_not_the_wide_stream():
+    model = random_model(positions="none", n_layers=1, n_heads=1, d_model=96)
+
+    def operations():
+        with FlopCounterMode(display=False) as counter:
+            model(torch.zeros(1, 2000, dtype=torch.long))
+        return counter.get_total_flops()
+
+    unwatched = operations()
+    with model.hooks([("blocks.0.hook_resid_mid", watch)]):
+        assert unwatched < 0.65 * operations()
+
+
 def test_which_models_take_the_linear_path(monkeypatch):
-    taken, original = [], SelfAttention.by_token_type
-    monkeypatch.setattr(SelfAttention, "by_token_type", lambda *given: taken.append(1) or original(*given))
+    taken, original = [], stack.by_token_type
+    monkeypatch.setattr(stack, "by_token_type", lambda *given: taken.append(1) or original(*given))
     for settings in [*VARIANTS, {"positions": "none", "d_vocab": 500}]:
         taken.clear()
         model = random_model(**settings)
