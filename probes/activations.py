@@ -1,20 +1,19 @@
 """Capture activations from any torch model."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from jaxtyping import Bool
 from torch import Tensor, nn
 
+from probes.hooks.positions import Positions, along, as_index, follows_the_input, take
 from probes.hooks.recording import Recorder
-from probes.hooks.running import Feed, Inputs, as_tensor, batches, device_of, evaluating, moved, with_progress
+from probes.hooks.running import Feed, Inputs, as_tensor, batches, device_of, evaluating, with_progress
 from probes.hooks.sites import Site, find_sites
 from probes.storage.fingerprint import fingerprint
 from probes.storage.store import Store
-
-Positions = int | slice | Sequence[int] | Tensor
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -48,7 +47,7 @@ def capture(
     sites: str | Iterable[str],
     *,
     mask: Tensor | None = None,
-    positions: Positions | None = None,
+    positions: Positions = None,
     batch_size: int | None = None,
     dtype: torch.dtype | None = None,
     device: str | torch.device | None = None,
@@ -69,16 +68,17 @@ def capture(
             `mask`, if it takes one of those. Activations at padding are zero.
         positions: the positions to keep: a slice, a list, or a `[batch, k]` tensor. An int or a
             `[batch, 1]` tensor keeps one; the int also drops the axis. With a mask, negative
-            positions count back from each sequence's last real token.
+            numbers (not slices) count back from each sequence's last real token.
         dtype: the type to store, if not the model's.
         device: where to keep the result, if not with the model. Beyond the store's budget the
             tensors are memory-mapped files.
         store: a `Store`, True for the default one, or False to compute afresh and keep nothing.
         key: names the code and settings of a model that has no known config, so that it can be cached.
+        progress: False to show no progress bar.
     """
     found = find_sites(model, sites)
     feed = Feed.of(inputs, mask)
-    selection = _Selection.of(positions, feed)
+    selection = _Selection(positions, feed)
     target = device_of(model) if device is None else torch.device(device)
     keeper = store if isinstance(store, Store) else Store()
 
@@ -144,60 +144,19 @@ def _stream(
             raise ValueError(f"the activations at {name!r} hold NaN or overflow {peak.dtype}")
 
 
-def follows_the_input(model: nn.Module, site: Site, activation: Tensor, feed: Feed) -> bool:
-    """Whether a site's positions are the input's, and not those of a decoder's prompt."""
-    in_decoder = "decoder" in site.name.split(".") and any(
-        hasattr(owner, "encoder") for owner in (model, getattr(model, "base_model", None))
-    )
-    axis = site.position_axis
-    return not in_decoder and activation.ndim > max(axis, 2) and activation.shape[axis] == feed.length
-
-
-def along(values: Tensor, activation: Tensor, axis: int) -> Tensor:
-    """Reshape `[batch, pos]` values to broadcast against an activation whose positions are on `axis`."""
-    shape = [1] * activation.ndim
-    shape[0], shape[axis] = values.shape
-    return values.reshape(shape)
-
-
-@dataclass(frozen=True)
 class _Selection:
-    """The wanted positions, as a slice or as indices `[batch or 1, k]`."""
+    """The positions to keep."""
 
-    positions: slice | Tensor | None
-    drops_axis: bool = False
-    bounds: tuple[int, int] = (0, 0)
-    ends: Tensor | None = None
-
-    @classmethod
-    def of(cls, positions: Any, feed: Feed) -> "_Selection":
-        if positions is None or isinstance(positions, slice):
-            return cls(positions)
-        index = as_tensor(positions, "positions")
-        whole_numbers = not index.is_floating_point() and index.dtype != torch.bool
-        if index.numel() == 0 or not whole_numbers or index.shape[:-1] not in ((), (len(feed),)):
-            raise ValueError(
-                f"positions must be an int, a slice, a list of ints or a [{len(feed)}, k] tensor"
-            )
-        ends = None
-        if feed.mask is not None:
-            ends = (feed.mask * torch.arange(1, feed.length + 1, device=feed.mask.device)).amax(1, True)
-        bounds = int(index.min()), int(index.max())
-        return cls(torch.atleast_2d(index).long().expand(len(feed), -1), index.ndim == 0, bounds, ends)
+    def __init__(self, positions: Positions, feed: Feed) -> None:
+        self.positions = positions
+        # Sites may differ in length, which is known only once they have fired.
+        self._index = functools.cache(functools.partial(as_index, positions, feed))
 
     def take(self, values: Tensor, axis: int, rows: slice, aligned: bool = True) -> Tensor:
-        length = values.shape[axis]
         if self.positions is None:
             return values
+        index = self._index(values.shape[axis], aligned)
         if isinstance(self.positions, slice):
-            if not range(length)[self.positions]:
-                raise ValueError(f"{self.positions} selects none of the {length} positions")
             return values[(slice(None),) * axis + (self.positions,)]
-        for bound in self.bounds:
-            if not -length <= bound < length:
-                raise ValueError(f"position {bound} is outside the {length} positions")
-        index = moved(self.positions[rows], values.device)
-        ends = moved(self.ends[rows], values.device) if self.ends is not None and aligned else length
-        index = torch.where(index < 0, index + ends, index).clamp(min=0)
-        taken = values.take_along_dim(along(index, values, axis), axis)
-        return taken.squeeze(axis) if self.drops_axis else taken
+        taken = take(values, index[rows], axis)
+        return taken if as_tensor(self.positions, "positions").ndim else taken.squeeze(axis)

@@ -51,6 +51,11 @@ class Result(ABC):
         return f"<div>{heading}<table>{''.join(rows)}</table>{''.join(tables)}</div>"
 
 
+def error_bars(table: pd.DataFrame, column: str = "score") -> dict[str, object]:
+    """Plotly's error bars for a column whose interval runs from `low` to `high`."""
+    return {"array": table.high - table[column], "arrayminus": table[column] - table.low, "thickness": 1.2}
+
+
 def _brief(value: object) -> str:
     if isinstance(value, Tensor):
         return f"tensor of shape {list(value.shape)}"

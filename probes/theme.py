@@ -8,17 +8,10 @@ from collections.abc import Iterable
 import plotly.graph_objects as go
 
 __all__ = [
-    "DIVERGING",
-    "PALETTE",
-    "SEQUENTIAL",
-    "TEMPLATE",
-    "colour",
-    "colours",
-    "reference_line",
-    "style",
-    "text",
-    "translucent",
-]
+    "BLUE", "DIVERGING", "GREEN", "GREY", "INDIGO", "INK", "LIGHT_GREY", "OLIVE", "ORANGE", "PALETTE", "PINK",
+    "SEQUENTIAL", "SKY", "TEMPLATE", "VERMILION", "WINE",
+    "colour", "colours", "reference_line", "style", "text", "translucent",
+]  # fmt: skip
 
 # The palette of Okabe and Ito, then three colours of Paul Tol's muted scheme.
 BLUE, VERMILION, GREEN, ORANGE = "#0072B2", "#D55E00", "#009E73", "#E69F00"

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from probes import theme
 from probes.attention.direct_path import DirectPath
 from probes.attention.patterns import as_pattern
-from probes.attention.roles import Names, Roles, one_hot, visible_keys
+from probes.attention.roles import Names, Roles, named, one_hot, visible_keys
 from probes.hooks.recording import Recorder
 from probes.hooks.running import Feed, Inputs, batches, device_of, evaluating
 from probes.hooks.sites import beside_pattern, find_site, find_sites, fires_too_late
@@ -148,5 +148,5 @@ def ov_table(
             totals = totals + torch.einsum("bkr,bkhd->hrd", members, values)
             counts = counts + members.sum((0, 1))[:, None]
         logits = path.to_logits(totals / counts @ path.W_O.to(totals).unflatten(0, (len(totals), -1)))
-    columns = [str(c if class_names is None else class_names[c]) for c in path.classes.tolist()]
+    columns = named(path.classes.tolist(), class_names, "class_names")
     return TokenTable("OV", site, logits.cpu(), keys.names, columns)

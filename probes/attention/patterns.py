@@ -11,12 +11,13 @@ from plotly.subplots import make_subplots
 from torch import Tensor, nn
 
 from probes import theme
-from probes.activations import capture, follows_the_input
+from probes.activations import capture
 from probes.attention.roles import Names, Roles, attention_by_role, one_hot, visible_keys
+from probes.hooks.positions import follows_the_input
 from probes.hooks.recording import Recorder
 from probes.hooks.running import Feed, Inputs, as_tensor, batches, device_of, evaluating, with_progress
 from probes.hooks.sites import Site, find_site, find_sites, layer_labels, pattern_sites
-from probes.linear.fits import precise
+from probes.precision import precise, widened
 from probes.result import Result
 
 _COLUMNS, _MAX_TICKS = 4, 80
@@ -26,9 +27,9 @@ _COLUMNS, _MAX_TICKS = 4, 80
 class RoleAttention(Result):
     """Mean attention from each role of query to each role of key.
 
-    `table` has a row per site, head, query and role. `attention` is the role's share, `uniform` is the
-    share that equal attention on all visible keys would give it, and `per_token` is the attention on
-    one token of the role.
+    `table` has a row per site, head, query and role. `attention` is the role's share, and `per_token` is
+    the attention on one token of the role. `uniform` is the share that equal attention would give it: on
+    all real keys, or on those up to the query if no head looks ahead. It takes no account of a window.
     """
 
     table: pd.DataFrame
@@ -43,9 +44,7 @@ class RoleAttention(Result):
         )
 
     def plot(self) -> go.Figure:
-        table, layers = self.table.copy(), layer_labels(self.table.site.unique())
-        queries = "" if table["query"].nunique() == 1 else " · " + table["query"]
-        table["row"] = table.site.map(layers) + "H" + table["head"].astype(str) + queries
+        table = self.table.assign(row=head_labels(self.table))
         grid = table.pivot(index="row", columns="role", values="attention")
         grid = grid.loc[table.row.unique(), table.role.unique()]
         grid.loc["uniform"] = table.groupby("role").uniform.mean()
@@ -64,6 +63,12 @@ class RoleAttention(Result):
         return theme.style(
             figure, theme.text(self.summary()), "role of the key", "head and query", height=height
         )
+
+
+def head_labels(table: pd.DataFrame) -> pd.Series:
+    """Each row's head, such as `L1H0`, with its role of query where there are several."""
+    queries = "" if table["query"].nunique() == 1 else " · " + table["query"]
+    return table.site.map(layer_labels(table.site.unique())) + "H" + table["head"].astype(str) + queries
 
 
 def role_attention(
@@ -93,17 +98,17 @@ def role_attention(
     recorder = Recorder(model, find_sites(model, sites or pattern_sites(model)))
     sums: dict[str, list[Tensor]] = {}
     with evaluating(model):
-        for rows in with_progress(batches(model, feed, batch_size), "attention", True):
+        for rows in with_progress(batches(model, feed, batch_size), "attention"):
             part, recorded = feed[rows], recorder(feed[rows])
             for site in recorder.sites:
                 pattern = as_pattern(site.name, recorded[site.name])
                 keys.check(pattern.shape[3], "keys")
-                asking = query_weights(model, site, pattern, part, queries, rows)
-                counts = attention_by_role(
-                    visible_keys(pattern, part).to(pattern), keys.codes[rows], len(keys.names)
+                asking = _query_weights(model, site, pattern, part, queries, rows)
+                visible = visible_keys(pattern, part).to(pattern)
+                everyone = visible.sum(3, keepdim=True).clamp(min=1)
+                shares, counts = (
+                    attention_by_role(x, keys.codes[rows], len(keys.names)) for x in (pattern, visible)
                 )
-                everyone = visible_keys(pattern, part).sum(3, keepdim=True).clamp(min=1)
-                shares = attention_by_role(pattern, keys.codes[rows], len(keys.names))
                 found = [(asking.mT[:, None] @ x).sum(0) for x in (shares, counts / everyone, counts)]
                 found = [precise(x) for x in (*found, asking.sum((0, 1))[:, None])]
                 before = sums.get(site.name)
@@ -129,10 +134,10 @@ def role_attention(
 def as_pattern(name: str, activation: Tensor) -> Float[Tensor, "batch head query key"]:
     if activation.ndim != 4 or name.endswith(("_q", "_k", "_v", "_z", "_result", ":v", ":z")):
         raise ValueError(f"{name!r} is not an attention pattern of shape [batch, head, query, key]")
-    return activation.to(torch.promote_types(activation.dtype, torch.float32))
+    return widened(activation)
 
 
-def query_weights(
+def _query_weights(
     model: nn.Module, site: Site, pattern: Tensor, part: Feed, queries: Roles | None, rows: slice
 ) -> Float[Tensor, "batch query role"]:
     """One-hot roles of the queries, or one role for all that are not padding."""

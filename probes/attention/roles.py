@@ -24,11 +24,7 @@ class Roles:
     def of(cls, roles: Any, names: Names, feed: Feed, device: torch.device, limit: int = 4096) -> "Roles":
         """The roles that occur, in rising order. By default a token's role is the token itself."""
         roles = as_tensor(feed.main if roles is None else roles, "roles").to(device)
-        if (
-            roles.is_floating_point()
-            or roles.ndim not in (1, 2)
-            or roles.shape[:-1] not in ((), (len(feed),))
-        ):
+        if roles.is_floating_point() or not roles.ndim or roles.shape[:-1] not in ((), (1,), (len(feed),)):
             raise ValueError(f"roles must be integers of shape [{len(feed)}, pos], not {list(roles.shape)}")
         roles = roles.long().expand(len(feed), -1)
         real = roles >= 0
@@ -39,10 +35,7 @@ class Roles:
             raise ValueError(
                 f"there are {len(present)} roles, and 1 to {limit} are allowed; -100 leaves one out"
             )
-        try:
-            labels = [str(role if names is None else names[role]) for role in present.tolist()]
-        except (IndexError, KeyError):
-            raise ValueError(f"names does not cover every role up to {int(present[-1])}") from None
+        labels = named(present.tolist(), names, "names")
         if len(set(labels)) < len(labels):
             numbered = zip(labels, present.tolist(), strict=True)
             labels = [f"{label} ({role})" if labels.count(label) > 1 else label for label, role in numbered]
@@ -53,6 +46,14 @@ class Roles:
             raise ValueError(
                 f"the roles cover {self.codes.shape[1]} positions, but there are {length} {what}"
             )
+
+
+def named(numbers: list[int], names: Names, what: str) -> list[str]:
+    """The text of each role or class, by default its number."""
+    try:
+        return [str(number if names is None else names[number]) for number in numbers]
+    except (IndexError, KeyError):
+        raise ValueError(f"{what} does not cover every number up to {max(numbers)}") from None
 
 
 def attention_by_role(

@@ -10,22 +10,21 @@ from jaxtyping import Int
 from torch import Tensor, nn
 
 from probes import theme
-from probes.attention.patterns import as_pattern, role_attention
+from probes.attention.patterns import as_pattern, head_labels, role_attention
 from probes.attention.roles import Names, Roles
 from probes.causal.effects import Condition, Effect, Metric, compare
-from probes.causal.interventions import Change, Editor, Where
-from probes.hooks.running import Feed, Inputs, device_of, evaluating
-from probes.hooks.sites import layer_labels, pattern_sites
+from probes.causal.interventions import Change, Editor
+from probes.hooks.positions import Positions
+from probes.hooks.running import IGNORE, Feed, Inputs, device_of, evaluating
+from probes.hooks.sites import pattern_sites
 from probes.result import Result
-
-FIRST = "first position"
 
 
 @dataclass(frozen=True, eq=False)
 class Sinks(Result):
     """For each head and role of query, the role whose attention most exceeds its uniform share.
 
-    `is_sink` in `table` says whether it passes the rule of `attention_sinks`.
+    Roles that pass the rule of `attention_sinks` come first, and `is_sink` in `table` says whether it does.
     """
 
     table: pd.DataFrame
@@ -48,9 +47,7 @@ class Sinks(Result):
 
     def plot(self) -> go.Figure:
         table = self.table
-        queries = "" if table["query"].nunique() == 1 else " · " + table["query"]
-        x = table.site.map(layer_labels(table.site.unique())) + "H" + table["head"].astype(str) + queries
-        x, kinds = x.map(theme.text), table.role.where(table.is_sink, "no sink")
+        x, kinds = head_labels(table).map(theme.text), table.role.where(table.is_sink, "no sink")
         colours = theme.colours(kinds[table.is_sink]) | {"no sink": theme.LIGHT_GREY}
         figure = go.Figure()
         for kind, rows in table.groupby(kinds, sort=False):
@@ -95,8 +92,8 @@ def attention_sinks(
     if roles is None:
         tokens = Roles.of(None, names, feed, device_of(model))
         real = tokens.codes < len(tokens.names)
-        roles = (tokens.codes + 1).masked_fill(real.cumsum(1) == 1, 0).where(real, -100)
-        names = [FIRST, *tokens.names]
+        roles = (tokens.codes + 1).masked_fill(real.cumsum(1) == 1, 0).where(real, IGNORE)
+        names = ["first position", *tokens.names]
     table = role_attention(
         model,
         inputs,
@@ -117,11 +114,11 @@ def attention_sinks(
         table = table[~excluded].copy()
         shares = ["attention", "uniform"]
         table[shares] = (table[shares] / table.groupby(group)[shares].transform("sum")).fillna(0)
-    excess = (table.attention - table.uniform).groupby([table[column] for column in group], sort=False)
-    best = table.loc[excess.idxmax()].reset_index(drop=True)
-    return Sinks(
-        best.assign(is_sink=(best.attention >= threshold) & (best.attention >= ratio * best.uniform))
-    )
+    table["is_sink"] = (table.attention >= threshold) & (table.attention >= ratio * table.uniform)
+    # A common role can have the largest excess and yet be no sink, so a sink outranks any excess.
+    rank = (table.attention - table.uniform).fillna(0) + 2 * table.is_sink
+    best = rank.groupby([table[column] for column in group], sort=False).idxmax()
+    return Sinks(table.loc[best].reset_index(drop=True))
 
 
 def ablate_roles(
@@ -132,7 +129,7 @@ def ablate_roles(
     names: Names = None,
     targets: Tensor | None = None,
     *,
-    positions: Where = None,
+    positions: Positions = None,
     heads: int | Sequence[int] | None = None,
     metric: Metric = "accuracy",
     mask: Tensor | None = None,

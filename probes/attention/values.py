@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from probes import theme
 from probes.attention.direct_path import DirectPath
 from probes.attention.roles import Names, Roles, attention_by_role, one_hot
+from probes.hooks.positions import Positions, as_index, take
 from probes.hooks.running import Feed, Inputs, batches, device_of, evaluating, with_progress
 from probes.result import Result
 
@@ -24,7 +25,7 @@ class ValueDecomposition(Result):
 
     `contributions` is what each role adds by the direct path; `bypass` is the stream that entered the
     layer, with the biases; `remainder` is all that came later, such as an MLP. `attention` is each role's
-    share, averaged over heads. Queries that are padding are zero throughout.
+    share, averaged over heads. Queries that are padding are false in `mask`, and zero throughout.
     """
 
     site: str
@@ -35,6 +36,7 @@ class ValueDecomposition(Result):
     logits: Float[Tensor, "batch query classes"] = field(repr=False)
     attention: Float[Tensor, "batch query role"] = field(repr=False)
     classes: Int[Tensor, " classes"] = field(repr=False)
+    mask: Bool[Tensor, "batch query"] = field(repr=False)
 
     @property
     def error(self) -> float:
@@ -54,8 +56,8 @@ class ValueDecomposition(Result):
         return pd.DataFrame(
             {
                 "term": [*self.roles, "bypass", "remainder"],
-                "attention": [*self.attention.mean((0, 1)).tolist(), None, None],
-                "size": [float(_centred(term).square().mean().sqrt()) for term in terms],
+                "attention": [*self.attention[self.mask].mean(0).tolist(), None, None],
+                "size": [float(_centred(term[self.mask]).square().mean().sqrt()) for term in terms],
             }
         )
 
@@ -97,7 +99,7 @@ def value_decomposition(
     roles: Int[Tensor, "#batch key"] | None = None,
     names: Names = None,
     *,
-    queries: Sequence[int] | None = None,
+    queries: Positions = None,
     classes: Sequence[int] | Tensor | None = None,
     mask: Tensor | None = None,
     batch_size: int | None = None,
@@ -106,29 +108,31 @@ def value_decomposition(
 
     `roles` and `names` are as in `role_attention`; keys with no role fall into the remainder.
     `queries` and `classes` keep some output positions and classes, which a language model needs.
+    `queries` are like the `positions` of `capture`, so -1 is each sequence's last real token.
     """
     feed = Feed.beside(model, inputs, mask)
     keys = Roles.of(roles, names, feed, device_of(model), limit=256)
     n_roles, parts = len(keys.names), []
     with evaluating(model):
         path = DirectPath(model, site, feed, classes)
-        real: Bool[Tensor, "batch query"] = path.editor.positions(path.site, None, feed)
-        index = torch.arange(real.shape[1], device=real.device)
-        if queries is not None:
-            path.editor.positions(path.site, queries, feed)
-            index = index[torch.as_tensor(queries).flatten()]
-        if (size := len(feed) * len(index) * n_roles * len(path.classes)) > _MAX_NUMBERS:
+        real = path.editor.positions(path.site, None, feed)
+        index = as_index(queries, feed, real.shape[1], path.editor.aligned[path.site])
+        real = take(real, index)
+        if (size := index.numel() * n_roles * len(path.classes)) > _MAX_NUMBERS:
             raise ValueError(f"the result would hold {size:,} numbers; keep fewer with queries= or classes=")
-        for rows in with_progress(batches(model, feed, batch_size), "values", True):
+        for rows in with_progress(batches(model, feed, batch_size), "values"):
             seen, logits = path.run(feed[rows])
-            pattern, kept = seen["pattern"][:, :, index], real[rows][:, index, None]
+            pattern, kept = take(seen["pattern"], index[rows], 2), real[rows, :, None]
+            entering, final, logits = (
+                take(x, index[rows]) for x in (seen["entering"], seen["final"], logits)
+            )
             keys.check(pattern.shape[3], "keys")
-            scale, logits = path.scale(seen["final"][:, index]), logits[:, index]
+            scale = path.scale(final)
             members = one_hot(keys.codes[rows], n_roles, pattern).unbind(2)
             mixed = [torch.einsum("bhqk,bkhd->bqhd", pattern * m[:, None, None], seen["v"]) for m in members]
             written = torch.stack(mixed, 2).flatten(3) @ path.W_O.to(pattern)
             contributions = (path.to_logits(written) / scale[..., None]).where(kept[..., None], 0)
-            entering = seen["entering"][:, index] + (0 if path.b_O is None else path.b_O)
+            entering = entering + (0 if path.b_O is None else path.b_O)
             bypass = path.to_logits(entering) / scale + path.constant
             attention = attention_by_role(pattern, keys.codes[rows], n_roles).mean(1)
             parts.append((contributions, *(x.where(kept, 0) for x in (bypass, logits, attention))))
@@ -139,5 +143,5 @@ def value_decomposition(
     if remainder.isnan().any():
         raise ValueError(f"the logits or the activations at {site!r} hold NaN")
     return ValueDecomposition(
-        path.site, keys.names, contributions, bypass, remainder, logits, attention, path.classes
+        path.site, keys.names, contributions, bypass, remainder, logits, attention, path.classes, real.cpu()
     )

@@ -3,13 +3,16 @@
 import functools
 from collections.abc import Iterable, Sequence
 
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
 from probes.causal.effects import Condition, Effect, Metric, compare
-from probes.causal.interventions import Editor, Where, overwrite
+from probes.causal.interventions import Editor, overwrite
+from probes.hooks.positions import Positions
 from probes.hooks.running import Feed, Inputs, batches, evaluating
 from probes.hooks.sites import beside_pattern, layer_labels, pattern_sites
+from probes.precision import widened
 
 
 class _Replacement:
@@ -31,7 +34,7 @@ class _Replacement:
         self.values = functools.lru_cache(maxsize=1)(self._values)
 
     def _means(self, batch_size: int | None) -> dict[str, Tensor]:
-        sums = {site: x.to(torch.promote_types(x.dtype, torch.float32)) for site, x in self.constants.items()}
+        sums = {site: widened(x) for site, x in self.constants.items()}
         for rows in batches(self.editor.model, self.feed, batch_size):
             for site, x in self.editor.record(self.feed[rows]).items():
                 sums[site] += x.where(self.real[site][rows], 0).sum(0, keepdim=True, dtype=sums[site].dtype)
@@ -59,7 +62,7 @@ def ablate(
     targets: Tensor | None = None,
     *,
     method: str = "mean",
-    positions: Where = None,
+    positions: Positions = None,
     heads: int | Sequence[int] | None = None,
     metric: Metric = "accuracy",
     mask: Tensor | None = None,
@@ -91,7 +94,7 @@ def ablate_heads(
     *,
     sites: str | Iterable[str] | None = None,
     method: str = "mean",
-    positions: Where = None,
+    positions: Positions = None,
     metric: Metric = "accuracy",
     mask: Tensor | None = None,
     seed: int = 0,
@@ -117,6 +120,5 @@ def ablate_heads(
         title = f"{method.title()} ablation of one head"
         effect = compare(editor, feed, conditions, targets, metric, batch_size, title)
     effect.table.insert(1, "site", [None, *(site for site, _ in heads.values())])
-    effect.table.insert(2, "head", [None, *(head for _, head in heads.values())])
-    effect.table["head"] = effect.table["head"].astype("Int64")
+    effect.table.insert(2, "head", pd.array([None, *(head for _, head in heads.values())], dtype="Int64"))
     return effect

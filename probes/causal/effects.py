@@ -12,9 +12,9 @@ from torch.nn import functional
 
 from probes import intervals, theme
 from probes.causal.interventions import Change, Editor
-from probes.hooks.running import Feed, as_tensor, batches, device_of, with_progress
-from probes.linear.data import IGNORE
-from probes.result import Result
+from probes.hooks.running import IGNORE, Feed, as_tensor, batches, device_of, with_progress
+from probes.precision import widened
+from probes.result import Result, error_bars
 
 # "accuracy", "loss", or a function from a batch's logits and targets to one number per sequence.
 Metric = str | Callable[[Tensor, Tensor], Tensor]
@@ -36,9 +36,7 @@ def measure(metric: Metric, logits: Tensor, targets: Tensor) -> Float[Tensor, "2
         scores = metric(logits, targets)
         if not isinstance(scores, Tensor) or scores.shape != (len(logits),):
             raise ValueError(f"the metric must return one number per sequence, of shape [{len(logits)}]")
-        return torch.stack([scores, torch.ones_like(scores)]).to(
-            torch.promote_types(scores.dtype, torch.float32)
-        )
+        return widened(torch.stack([scores, torch.ones_like(scores)]))
     if targets.shape != logits.shape[:-1] or targets.is_floating_point():
         wanted = ", ".join(["batch", *map(str, logits.shape[1:-1])])
         raise ValueError(
@@ -46,11 +44,12 @@ def measure(metric: Metric, logits: Tensor, targets: Tensor) -> Float[Tensor, "2
         )
     scored = targets != IGNORE
     if metric == "accuracy":
+        # The second term lets a NaN through, which argmax would hide.
         scores = (logits.argmax(-1) == targets) + logits.amax(-1) * 0
     else:
-        flat = logits.flatten(0, -2).to(torch.promote_types(logits.dtype, torch.float32))
+        flat = widened(logits.flatten(0, -2))
         scores = functional.cross_entropy(flat, targets.flatten().long(), reduction="none").view_as(targets)
-    scores = scores.to(torch.promote_types(scores.dtype, torch.float32)).where(scored, 0)
+    scores = widened(scores).where(scored, 0)
     return torch.stack([x.reshape(len(logits), -1).sum(1) for x in (scores, scored.to(scores))])
 
 
@@ -78,8 +77,9 @@ def own_answers(editor: Editor, feed: Feed, batch_size: int | None) -> Int[Tenso
     """The intact model's predictions, as targets."""
     parts = [editor.run(feed[rows], {}).argmax(-1) for rows in batches(editor.model, feed, batch_size)]
     answers = torch.cat(parts)
-    per_token = feed.mask is not None and feed.mask.shape == answers.shape
-    return answers.where(feed.mask.to(answers.device), IGNORE) if per_token else answers  # type: ignore[union-attr]
+    if feed.mask is None or feed.mask.shape != answers.shape:
+        return answers
+    return answers.where(feed.mask.to(answers.device), IGNORE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,13 +114,12 @@ class Effect(Result):
         colours = [
             {"intact": theme.BLUE, "random": theme.GREY}.get(c, theme.VERMILION) for c in table.condition
         ]
-        errors = {"array": table.high - table.score, "arrayminus": table.score - table.low}
         points = go.Scatter(
             x=table.condition.map(theme.text),
             y=table.score,
             mode="markers",
             marker={"color": colours, "size": 12 if len(table) <= 30 else 7},
-            error_y=errors | {"thickness": 1.2, "color": theme.GREY},
+            error_y=error_bars(table) | {"color": theme.GREY},
         )
         figure = go.Figure(points).update_xaxes(type="category", range=[-0.5, len(table) - 0.5])
         theme.reference_line(figure, self["intact"], "intact")
@@ -144,7 +143,7 @@ def compare(
     scores: dict[str, list[Tensor]] = {condition: [] for condition in everything}
     answers: dict[str, list[Tensor]] = {condition: [] for condition in everything}
     meters = {condition: _Meter() for condition in everything}
-    for rows in with_progress(batches(editor.model, feed, batch_size), edit, True):
+    for rows in with_progress(batches(editor.model, feed, batch_size), edit):
         for condition, draws in everything.items():
             measured: list[Tensor] = []
             for draw in draws:

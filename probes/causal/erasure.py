@@ -9,11 +9,12 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from probes.causal.effects import Condition, Effect, Metric, checked_targets, compare
-from probes.causal.interventions import Editor, Where
+from probes.causal.interventions import Editor
 from probes.causal.subspaces import control_seeds, random_subspace, shift_within
+from probes.hooks.positions import Positions
 from probes.hooks.running import Feed, Inputs, batches, evaluating
 from probes.linear import data
-from probes.linear.fits import precise
+from probes.precision import precise, widened
 
 with warnings.catch_warnings():
     # concept-erasure scripts a helper that is not used here, and torch deprecates scripting.
@@ -31,18 +32,22 @@ def fit_eraser(
     activations = data.as_activations(activations, "the activations")
     grid, device = activations.shape[:2], activations.device
     usable = torch.ones(grid, dtype=torch.bool) if mask is None else data.per_token(mask, grid, "the mask")
-    rows, concept = _concept(labels, usable.bool().to(device))
+    rows, concept = _concept(*_labelled(labels, usable.to(device, torch.bool)))
     pieces = data.read_rows(activations, rows, concept.width)
     return _fit(((x, concept.train[place]) for place, x in pieces), concept)
 
 
-def _concept(labels: Any, usable: Tensor) -> tuple[Tensor, data.Target]:
+def _labelled(labels: Any, usable: Tensor) -> tuple[Tensor, Tensor]:
+    """The checked labels, and the usable tokens that have one."""
     labels = data.per_token(labels, usable.shape, "the labels", vectors=True).to(usable.device)
-    continuous = labels.is_floating_point()
-    rows = data.row_numbers(usable if continuous else usable & (labels.long() != data.IGNORE))
+    return labels, data.labelled(labels, usable)
+
+
+def _concept(labels: Tensor, chosen: Tensor) -> tuple[Tensor, data.Target]:
+    rows = data.row_numbers(chosen)
     if len(rows) < 2:
         raise ValueError("the labels are empty: all are masked or -100")
-    concept = data.Target.of(labels, rows, rows[:1], "the labels", continuous)
+    concept = data.Target.of(labels, rows, rows[:1], "the labels", labels.is_floating_point())
     if concept.is_constant:
         raise ValueError("the labels have only one class or value, so there is nothing to erase")
     return rows, concept
@@ -86,7 +91,7 @@ def erase(
     labels: Tensor,
     targets: Tensor | None = None,
     *,
-    positions: Where = None,
+    positions: Positions = None,
     metric: Metric = "accuracy",
     mask: Tensor | None = None,
     held_out: float | Tensor = 0.5,
@@ -103,9 +108,7 @@ def erase(
     with evaluating(model):
         editor = Editor(model, site, feed)
         site = editor.only_site()
-        chosen = editor.positions(site, positions, feed)
-        labels = data.per_token(labels, chosen.shape, "the labels", vectors=True).to(chosen.device)
-        chosen = chosen if labels.is_floating_point() else chosen & (labels.long() != data.IGNORE)
+        labels, chosen = _labelled(labels, editor.positions(site, positions, feed))
         is_test = data.held_out_sequences(len(feed), held_out, seed).cpu()
         if is_test.all() or not is_test.any():
             raise ValueError("held_out must leave sequences both to fit on and to score on")
@@ -122,7 +125,7 @@ def erase(
                 if start < end:
                     x = editor.record(train[part])[site].flatten(2).flatten(0, 1)
                     x = x.index_select(0, rows[start:end] - part.start * length)
-                    yield x.to(torch.promote_types(x.dtype, torch.float32)), concept.train[start:end]
+                    yield widened(x), concept.train[start:end]
 
         eraser = _fit(pieces(), concept)
         region = editor.region(site, chosen, None, feed)[is_test]

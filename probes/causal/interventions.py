@@ -10,14 +10,13 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor, nn
 
-from probes.activations import follows_the_input
+from probes.hooks.positions import Positions, as_index, follows_the_input
 from probes.hooks.recording import Recorder, is_step
 from probes.hooks.running import Feed, as_tensor, forward, logits_of
-from probes.hooks.sites import find_sites, refuse_unfaithful
+from probes.hooks.sites import editable_sites, find_sites
 
 # Gets an activation and the positions that it covers: all of them, or one step of a recurrence.
 Change = Callable[[Tensor, slice], Tensor]
-Where = int | slice | Sequence[int] | Tensor | None
 
 
 class Editor:
@@ -26,15 +25,12 @@ class Editor:
     def __init__(
         self, model: nn.Module, sites: str | Iterable[str], feed: Feed, *, only_reads: bool = False
     ) -> None:
-        # A bridge has several names for one hook point.
-        found = list({(id(site.module), site.suffix): site for site in find_sites(model, sites)}.values())
-        for site in [] if only_reads else found:
-            refuse_unfaithful(model, site)
+        found = (find_sites if only_reads else editable_sites)(model, sites)
         self.model, self._recorder = model, Recorder(model, found)
         pilot = self._recorder(feed[:1])
         self.sites = {site.name: site for site in self._recorder.sites}
         self.examples = {name: self._standard(name, activation) for name, activation in pilot.items()}
-        self._aligned = {
+        self.aligned = {
             name: follows_the_input(model, self.sites[name], x, feed) for name, x in pilot.items()
         }
 
@@ -86,27 +82,23 @@ class Editor:
 
         return apply
 
-    def positions(self, name: str, positions: Where, feed: Feed) -> Bool[Tensor, "batch pos"]:
+    def positions(self, name: str, positions: Positions, feed: Feed) -> Bool[Tensor, "batch pos"]:
         """Mark the chosen positions of a site, leaving out padding."""
         example = self.examples[name]
         grid = (len(feed), example.shape[1])
         real = torch.ones(grid, dtype=torch.bool, device=example.device)
-        if feed.mask is not None and self._aligned[name]:
+        if feed.mask is not None and self.aligned[name]:
             real = feed.mask.to(example.device)
         if positions is None:
             return real
-        index = torch.arange(grid[1])[positions] if isinstance(positions, slice) else positions
-        index = as_tensor(index, "positions").to(example.device)
-        if index.dtype == torch.bool:
-            if index.shape not in (grid, grid[1:]):
-                raise ValueError(f"positions has shape {list(index.shape)}, but {name!r} needs {list(grid)}")
-            return real & index
-        _check_indices(index, grid[1], "positions")
-        if index.shape[:-1] not in ((), grid[:1]):
-            raise ValueError(f"positions has shape {list(index.shape)}, not [k] or [{grid[0]}, k]")
-        index = torch.atleast_2d(index).long().expand(grid[0], -1)
-        ends = (real * torch.arange(1, grid[1] + 1, device=real.device)).amax(1, keepdim=True)
-        index = torch.where(index < 0, index + ends, index).clamp(min=0)
+        if (
+            not isinstance(positions, slice)
+            and (marks := as_tensor(positions, "positions")).dtype == torch.bool
+        ):
+            if marks.shape not in (grid, grid[1:]):
+                raise ValueError(f"positions has shape {list(marks.shape)}, but {name!r} needs {list(grid)}")
+            return real & marks.to(real.device)
+        index = as_index(positions, feed, grid[1], self.aligned[name]).to(real.device)
         return real & torch.zeros_like(real).scatter_(1, index, True)
 
     def n_heads(self, name: str) -> int:
@@ -116,20 +108,18 @@ class Editor:
             )
         return self.examples[name].shape[2]
 
-    def region(self, name: str, positions: Where, heads: int | Sequence[int] | None, feed: Feed) -> Tensor:
+    def region(
+        self, name: str, positions: Positions, heads: int | Sequence[int] | None, feed: Feed
+    ) -> Tensor:
         """Mark positions and heads, in a shape that broadcasts against the site's activation."""
         example = self.examples[name]
         chosen = self.positions(name, positions, feed)[(..., *[None] * (example.ndim - 2))]
         if heads is None:
             return chosen
         index, n_heads = as_tensor(heads, "heads").to(example.device), self.n_heads(name)
-        _check_indices(index, n_heads, "heads")
+        if not index.numel() or index.is_floating_point() or index.min() < -n_heads or index.max() >= n_heads:
+            raise ValueError(f"heads must be one or more whole numbers from {-n_heads} to {n_heads - 1}")
         return chosen & torch.isin(torch.arange(n_heads, device=example.device), index % n_heads)[:, None]
-
-
-def _check_indices(index: Tensor, size: int, what: str) -> None:
-    if not index.numel() or index.is_floating_point() or index.min() < -size or index.max() >= size:
-        raise ValueError(f"{what} must be one or more whole numbers from {-size} to {size - 1}")
 
 
 def overwrite(region: Tensor, values: Tensor) -> Change:
@@ -138,8 +128,11 @@ def overwrite(region: Tensor, values: Tensor) -> Change:
 
 
 def paired(model: nn.Module, base: Any, source: Any, mask: Tensor | None) -> tuple[Feed, Feed]:
+    """Two sets of inputs whose positions line up."""
     feeds = Feed.beside(model, base, mask), Feed.beside(model, source, mask)
     if feeds[0].main.shape != feeds[1].main.shape:
         shapes = " and ".join(str(list(feed.main.shape)) for feed in feeds)
         raise ValueError(f"base and source must have the same shape, not {shapes}")
+    if any(feed.mask is not None for feed in feeds) and not feeds[0].ends.equal(feeds[1].ends):
+        raise ValueError("each base must end at the same position as its source; pad them on the left")
     return feeds

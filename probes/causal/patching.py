@@ -16,16 +16,11 @@ from torch import Tensor, nn
 from probes import intervals, theme
 from probes.causal import resuming
 from probes.causal.effects import Metric, checked_targets, measure, metric_name
-from probes.causal.interventions import Editor, Where, overwrite, paired
-from probes.hooks.running import (
-    Feed,
-    Inputs,
-    batches,
-    default_batch_size,
-    evaluating,
-    with_progress,
-)
-from probes.result import Result
+from probes.causal.interventions import Editor, overwrite, paired
+from probes.hooks.positions import Positions, as_index, take
+from probes.hooks.running import IGNORE, Feed, Inputs, batches, default_batch_size, evaluating, with_progress
+from probes.precision import widened
+from probes.result import Result, error_bars
 
 _STEPS = {"position": "patched position", "prefix": "end of the patched prefix", "head": "head", "layer": ""}
 Score = Callable[[Tensor], Tensor]
@@ -37,7 +32,7 @@ def patch(
     source: Inputs,
     sites: str | Iterable[str],
     *,
-    positions: Where = None,
+    positions: Positions = None,
     heads: int | Sequence[int] | None = None,
     mask: Tensor | None = None,
     batch_size: int | None = None,
@@ -97,9 +92,8 @@ class Patching(Result):
     def plot(self) -> go.Figure:
         sites, title = [theme.text(site) for site in self.sites], theme.text(self.summary())
         if self.by == "layer":
-            table = self.table
-            errors = {"array": table.high - table.recovery, "thickness": 1.2}
-            figure = go.Figure(go.Bar(x=sites, y=table.recovery, error_y=errors))
+            recovery = self.table.recovery
+            figure = go.Figure(go.Bar(x=sites, y=recovery, error_y=error_bars(self.table, "recovery")))
             return theme.style(theme.reference_line(figure, 1, "source"), title, "site", "recovery")
         heatmap = go.Heatmap(
             z=self.recovery.numpy().round(4),
@@ -133,7 +127,8 @@ def patch_sweep(
     Args:
         by: at each site, patch each "position", each "prefix" (positions 0 to t), each "head", or the
             whole "layer".
-        positions: the positions or prefix ends to try; for heads and layers, where to patch.
+        positions: the positions or prefix ends to try, the same in all sequences; for heads and layers,
+            where to patch.
         output: the output position to score; with a mask, negative ones count from the last real token.
             None scores all.
         metric: by default the logit of the model's answer on `source` minus that of its answer on `base`.
@@ -155,18 +150,19 @@ def patch_sweep(
         names = list(editor.sites)
         skipping = by == "position" and resuming.can_skip_positions(model, feed, names)
         parts = []
-        for rows in with_progress(batches(model, feed, batch_size), "patching", True):
+        for rows in with_progress(batches(model, feed, batch_size), "patching"):
             part = feed[rows]
             rewinder = resuming.Rewinder(model, part, names, steps, batch_size) if skipping else None
             values, theirs = editor.observe(donor[rows])
             ours = rewinder.logits if rewinder else editor.run(part, {})
-            ends = _pick(ours, output, part), _pick(theirs, output, donor[rows])
+            pick = _picker(ours, output, part)
+            ends = pick(ours), pick(theirs)
             score = _scorer(metric, None if targets is None else targets[rows], *ends, part)
             if rewinder:
-                patched = _by_rewinding(rewinder, part, values, output, score)
+                patched = _by_rewinding(rewinder, values, output, score)
             else:
                 own = {site: (real[rows], step) for site, (real, step) in regions.items()}
-                patched = _by_hooks(editor, part, values, own, output, score, batch_size)
+                patched = _by_hooks(editor, part, values, own, pick, score, batch_size)
             parts.append((patched, *map(score, ends)))
     patched, before, after = (torch.cat(tensors, -1).cpu() for tensors in zip(*parts, strict=True))
     if patched.isnan().any():
@@ -206,16 +202,15 @@ def _plan(
     return steps, regions
 
 
-def _pick(logits: Tensor, output: int | None, feed: Feed) -> Tensor:
+def _picker(logits: Tensor, output: int | None, feed: Feed) -> Callable[[Tensor], Tensor]:
+    """The function that keeps the scored position of logits like these."""
     if output is None or logits.ndim < 3:
-        return logits
+        return lambda whole: whole
     length = logits.shape[1]
     if not -length <= output < length:
         raise ValueError(f"output {output} is outside the model's {length} output positions")
-    if output >= 0 or feed.mask is None or feed.mask.shape != logits.shape[:2]:
-        return logits[:, output]
-    ends = (feed.mask.to(logits.device) * torch.arange(1, length + 1, device=logits.device)).amax(1)
-    return logits.take_along_dim((ends + output).clamp(min=0)[:, None, None], 1)[:, 0]
+    index = as_index(output, feed, length, aligned=length == feed.length)
+    return lambda whole: take(whole, index)[:, 0]
 
 
 def _scorer(metric: Metric | None, targets: Tensor | None, base: Tensor, source: Tensor, feed: Feed) -> Score:
@@ -227,11 +222,11 @@ def _scorer(metric: Metric | None, targets: Tensor | None, base: Tensor, source:
         pair = torch.stack([wanted, unwanted.where(real, wanted)], -1)
 
         def difference(logits: Tensor) -> Tensor:
-            both = logits.gather(-1, pair).to(torch.promote_types(logits.dtype, torch.float32))
+            both = widened(logits.gather(-1, pair))
             return (both[..., 0] - both[..., 1]).reshape(len(logits), -1).sum(1)
 
         return difference
-    given = wanted.where(real, -100) if targets is None else targets
+    given = wanted.where(real, IGNORE) if targets is None else targets
 
     def mean(logits: Tensor) -> Tensor:
         total, size = measure(metric, logits, given)
@@ -245,7 +240,7 @@ def _by_hooks(
     feed: Feed,
     values: dict[str, Tensor],
     regions: dict[str, tuple[Tensor, Tensor]],
-    output: int | None,
+    pick: Callable[[Tensor], Tensor],
     score: Score,
     batch_size: int | None,
 ) -> Float[Tensor, "site step batch"]:
@@ -262,23 +257,23 @@ def _by_hooks(
                 start = resuming.block_of(site)
                 call = functools.partial(model, entries[site][copies], tiled.mask, start_at_layer=start)
             change = overwrite((real & group).flatten(0, 1), values[site][copies])
-            logits = _pick(editor.run(tiled, {site: change}, call), output, tiled)
-            scores += [score(part) for part in logits.split(size)]
+            scores += [score(pick(logits)) for logits in editor.run(tiled, {site: change}, call).split(size)]
     return torch.stack(scores).view(len(regions), -1, size)
 
 
 def _by_rewinding(
-    rewinder: resuming.Rewinder, feed: Feed, values: dict[str, Tensor], output: int | None, score: Score
+    rewinder: resuming.Rewinder, values: dict[str, Tensor], output: int | None, score: Score
 ) -> Float[Tensor, "site step batch"]:
     """In a causal model, a patch changes only the later layers at the later positions."""
-    last_only = output in (-1, feed.length - 1)
+    last_only = output in (-1, rewinder.logits.shape[1] - 1)
     scores: dict[str, list[Tensor]] = {site: [] for site in values}
     with closing(rewinder.rerun(values, last_only)) as reruns:
         for site, later in reruns:
             if last_only:
                 logits = later[:, -1]
             else:
-                logits = _pick(torch.cat([rewinder.logits[:, : -later.shape[1]], later], 1), output, feed)
+                logits = torch.cat([rewinder.logits[:, : -later.shape[1]], later], 1)
+                logits = logits if output is None else logits[:, output]
             scores[site].append(score(logits))
     return torch.stack([torch.stack(own) for own in scores.values()])
 

@@ -8,7 +8,8 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from probes.causal.effects import Condition, Effect, Metric, compare, own_answers
-from probes.causal.interventions import Change, Editor, Where, paired
+from probes.causal.interventions import Change, Editor, paired
+from probes.hooks.positions import Positions
 from probes.hooks.running import Feed, Inputs, as_tensor, evaluating
 
 
@@ -57,7 +58,7 @@ def swap_subspace(
     directions: Float[Tensor, "rank features"],
     targets: Tensor | None = None,
     *,
-    positions: Where = None,
+    positions: Positions = None,
     metric: Metric = "accuracy",
     mask: Tensor | None = None,
     n_controls: int = 3,
@@ -106,7 +107,7 @@ def steer(
     shift: Float[Tensor, "*batch_pos features"],
     targets: Tensor | None = None,
     *,
-    positions: Where = None,
+    positions: Positions = None,
     metric: Metric = "accuracy",
     mask: Tensor | None = None,
     n_controls: int = 3,

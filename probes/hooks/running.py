@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 Inputs = Tensor | Mapping[str, Tensor]
 Item = TypeVar("Item")
+# The label, target or role of a token that is left out.
+IGNORE = -100
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ class Feed:
         if main.ndim == 1:
             raise ValueError(f"the input needs a batch axis, but its shape is {list(main.shape)}")
         if mask is not None:
-            mask = as_tensor(mask, "the mask").bool()
+            mask = as_tensor(mask, "the mask").to(main.device, torch.bool)
             if mask.shape != main.shape[:2]:
                 raise ValueError(f"the mask has shape {list(mask.shape)}, not {list(main.shape[:2])}")
         return cls(main, mask, keywords)
@@ -56,6 +58,12 @@ class Feed:
     def length(self) -> int:
         """The number of positions; 1 if the input is a batch of plain feature vectors."""
         return 1 if self.main.ndim == 2 and self.main.is_floating_point() else self.main.shape[1]
+
+    @property
+    def ends(self) -> Int[Tensor, "batch 1"]:
+        """The position after each sequence's last real token."""
+        places = torch.arange(1, self.length + 1, device=self.main.device).expand(len(self), -1)
+        return (places if self.mask is None else places * self.mask).amax(1, keepdim=True)
 
     def __getitem__(self, rows: slice | Tensor) -> "Feed":
         keywords = {name: value[rows] for name, value in self.keywords.items()}
@@ -82,9 +90,13 @@ def as_tensor(value: Any, what: str) -> Tensor:
         raise ValueError(f"{what} must be a tensor or a rectangular array of numbers ({error})") from None
 
 
-def device_of(model: nn.Module) -> torch.device:
+def require_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise ValueError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+
+
+def device_of(model: nn.Module) -> torch.device:
+    require_module(model)
     first = next(itertools.chain(model.parameters(), model.buffers()), None)
     return torch.device("cpu") if first is None else first.device
 
@@ -157,6 +169,6 @@ def default_batch_size(model: nn.Module, length: int) -> int:
     return max(1, tokens // length)
 
 
-def with_progress(items: Sequence[Item], label: str, progress: bool) -> Iterator[Item]:
+def with_progress(items: Sequence[Item], label: str, progress: bool = True) -> Iterator[Item]:
     """A progress bar that appears only once the work has taken a few seconds."""
     yield from tqdm(items, desc=label, delay=3, leave=False, disable=None if progress else True)

@@ -15,6 +15,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from probes.hooks.running import require_module
 from probes.hooks.taps import TAPS, tapped
 
 Edit = Callable[[Tensor], Tensor | None]
@@ -125,8 +126,7 @@ def layer_labels(names: Iterable[str]) -> dict[str, str]:
 
 
 def _submodules(model: nn.Module) -> dict[str, nn.Module]:
-    if not isinstance(model, nn.Module):
-        raise ValueError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+    require_module(model)
     return {name: module for name, module in model.named_modules(remove_duplicate=False) if name}
 
 
@@ -187,17 +187,23 @@ def _is_bridge(model: nn.Module) -> bool:
     return any(kind.__name__ == "TransformerBridge" for kind in type(model).__mro__)
 
 
-def refuse_unfaithful(model: nn.Module, site: Site) -> None:
+def editable_sites(model: nn.Module, names: str | Iterable[str]) -> list[Site]:
+    """The sites to edit, each once: a bridge has several names for one hook point."""
+    found = list({(id(site.module), site.suffix): site for site in find_sites(model, names)}.values())
+    for site in found:
+        _refuse_unfaithful(model, site)
+    return found
+
+
+def _refuse_unfaithful(model: nn.Module, site: Site) -> None:
     """Refuse a site where an edit would not do what the site's name promises."""
     path, name = site.name.rpartition(".")[0], site.name
     if name.endswith("hook_resid_mid") and _is_bridge(model):
         reason = "on a TransformerBridge it reaches the MLP but not the skip connection"
         instead = f"{path}.hook_attn_out"
     elif fires_too_late(model, name):
-        reason, instead = (
-            "this TransformerBridge drops it",
-            path + (":pattern" if "pattern" in name else ":scores"),
-        )
+        reason = "this TransformerBridge drops it"
+        instead = path + (":pattern" if "pattern" in name else ":scores")
     elif site.is_attention and site.suffix == "[1]":
         reason, instead = "the pattern is returned after it has been used", f"{name[:-3]}:pattern"
     else:
@@ -236,9 +242,7 @@ def edit(model: nn.Module, site: str | Mapping[str, Edit], function: Edit | None
 
     with ExitStack() as stack:
         for name, change in site.items():
-            # A bridge has several names for one hook point, which must be edited only once.
-            for found in {(id(s.module), s.suffix): s for s in find_sites(model, name)}.values():
-                refuse_unfaithful(model, found)
+            for found in editable_sites(model, name):
                 stack.enter_context(found.attached(checked(name, change)))
         yield
     if silent:

@@ -9,10 +9,10 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from probes.hooks.running import as_tensor
+from probes.hooks.running import IGNORE, as_tensor
+from probes.precision import widened
 from probes.storage.mapped import release
 
-IGNORE = -100
 LABEL_PIECE = 2**20
 MAX_CLASSES = 2**16
 _PIECE_ELEMENTS = {"cpu": 2**19}
@@ -40,6 +40,12 @@ def per_token(values: Any, grid: torch.Size, name: str, *, vectors: bool = False
             f"the shape of {name} is {list(given.shape)}, but the activations need {wanted}{hint}"
         )
     return values
+
+
+def labelled(labels: Tensor, usable: Bool[Tensor, "sequence pos"]) -> Bool[Tensor, "sequence pos"]:
+    """The usable tokens whose label is not -100; `usable` itself if no label is negative."""
+    can_be_ignored = labels.dtype.is_signed and not labels.is_floating_point()
+    return usable & (labels != IGNORE) if can_be_ignored and labels.min() < 0 else usable
 
 
 def held_out_sequences(n_sequences: int, held_out: float | Tensor, seed: int) -> Bool[Tensor, " sequence"]:
@@ -79,7 +85,7 @@ def read_rows(
         else:
             piece = flat.index_select(0, index)
         release(activations)
-        yield slice(start, start + len(index)), piece.to(torch.promote_types(piece.dtype, torch.float32))
+        yield slice(start, start + len(index)), widened(piece)
 
 
 def distinct(values: Int[Tensor, " row"]) -> Int[Tensor, " value"]:
@@ -94,10 +100,12 @@ def distinct(values: Int[Tensor, " row"]) -> Int[Tensor, " value"]:
 
 def encode(values: Tensor, rows: Int[Tensor, " row"], classes: Int[Tensor, " value"]) -> Int[Tensor, " row"]:
     """The index in `classes` of each row's value, or `len(classes)` for a value that is not there."""
-    codes = []
+    codes, consecutive = [], bool(classes[-1] - classes[0] == len(classes) - 1)
     for index in rows.split(LABEL_PIECE):
         piece = values.index_select(0, index).long()
-        code = torch.bucketize(piece, classes, out_int32=True).clamp_(max=len(classes) - 1)
+        # Most labels are numbered without gaps, and need no search.
+        code = piece - classes[0] if consecutive else torch.bucketize(piece, classes)
+        code = code.clamp_(0, len(classes) - 1).int()
         codes.append(code.masked_fill_(classes.index_select(0, code) != piece, len(classes)))
     return torch.cat(codes)
 
@@ -118,7 +126,7 @@ class Target:
             if len(classes) > MAX_CLASSES:
                 raise ValueError(f"{name} have {len(classes):,} classes, and the limit is {MAX_CLASSES:,}")
             return cls(encode(values, train, classes), encode(values, test, classes), classes)
-        values = values.reshape(len(values), -1).to(torch.promote_types(values.dtype, torch.float32))
+        values = widened(values.reshape(len(values), -1))
         target = cls(values.index_select(0, train), values.index_select(0, test), None)
         if not (target.train.isfinite().all() and target.test.isfinite().all()):
             raise ValueError(f"{name} hold NaN or infinite values; leave those tokens out with mask=")

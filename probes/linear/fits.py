@@ -10,8 +10,10 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from probes.linear.data import Target, read_rows
+from probes.precision import precise, widened
 
 METHODS = ("ridge", "logistic")
+_MAX_ITERATIONS = 200
 _RESIDENT_BYTES = 2**28
 
 
@@ -44,7 +46,6 @@ def fit(
     method: str,
     alpha: float,
     standardize: bool = False,
-    max_iter: int = 200,
     name: str = "the activations",
 ) -> list[Fit]:
     """Fit every target on the same rows. Regression targets always get ridge."""
@@ -60,7 +61,7 @@ def fit(
     ).T / moments.scale
     bias = moments.target_mean - weight @ moments.mean
     widths = [target.width for target in targets]
-    fits = []
+    fits, like = [], widened(activations.new_empty(0))
     for target, own_weight, own_bias in zip(targets, weight.split(widths), bias.split(widths), strict=True):
         if target.classes is None:
             found = Fit(own_weight, own_bias)
@@ -68,15 +69,9 @@ def fit(
             # RidgeClassifier regresses on -1 and 1, where the sums above used 0 and 1.
             found = Fit(2 * own_weight, 2 * own_bias - 1)
         else:
-            found = _logistic(activations, rows, target, moments, alpha, max_iter)
-        like = {"device": activations.device, "dtype": torch.promote_types(activations.dtype, torch.float32)}
-        fits.append(Fit(found.weight.to(**like), found.bias.to(**like), found.converged))  # type: ignore[call-overload]
+            found = _logistic(activations, rows, target, moments, alpha)
+        fits.append(Fit(found.weight.to(like), found.bias.to(like), found.converged))
     return fits
-
-
-def precise(tensor: Tensor) -> Tensor:
-    """In double precision, which Apple's GPUs lack."""
-    return (tensor.cpu() if tensor.device.type == "mps" else tensor).double()
 
 
 def _moments(
@@ -122,9 +117,7 @@ def _moments(
     )
 
 
-def _logistic(
-    activations: Tensor, rows: Tensor, target: Target, moments: _Moments, alpha: float, max_iter: int
-) -> Fit:
+def _logistic(activations: Tensor, rows: Tensor, target: Target, moments: _Moments, alpha: float) -> Fit:
     """L-BFGS in whitened coordinates, where it needs far fewer passes over the data."""
     from scipy.optimize import minimize
 
@@ -157,9 +150,9 @@ def _logistic(
         return float(loss / n_rows + penalty / 2 * shrunk.square().sum()), gradient.flatten().cpu().numpy()
 
     tolerance = 1e-9 if activations.dtype == torch.float64 else 1e-5
-    options = {"maxiter": max_iter, "gtol": tolerance, "ftol": tolerance**2, "maxcor": 20}
+    options = {"maxiter": _MAX_ITERATIONS, "gtol": tolerance, "ftol": tolerance**2, "maxcor": 20}
     start = np.zeros(n_classes * (width + 1))
     outcome = minimize(loss_and_gradient, start, jac=True, method="L-BFGS-B", options=options)
     parameters = torch.tensor(outcome.x, device=whiten.device).view(n_classes, width + 1)
     weight = parameters[:, :-1] @ whiten
-    return Fit(weight, parameters[:, -1] - weight @ moments.mean, converged=outcome.nit < max_iter)
+    return Fit(weight, parameters[:, -1] - weight @ moments.mean, converged=outcome.nit < _MAX_ITERATIONS)

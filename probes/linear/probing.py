@@ -90,16 +90,17 @@ def probe_all(
     """
     if not (isinstance(activations, Mapping) and activations and isinstance(labels, Mapping) and labels):
         raise ValueError("probe_all needs a non-empty mapping of sites and one of labels, each by name")
-    sites = {site: data.as_activations(x, _named("activations", site)) for site, x in activations.items()}
-    first = next(iter(sites.values()))
+    site, first = next(iter(activations.items()))
+    first = data.as_activations(first, _named("activations", site))
     grid, device = first.shape[:2], first.device
-    sites = {site: _on_grid(x, grid, _named("activations", site)).to(device) for site, x in sites.items()}
+    sites = {site: _on_grid(x, first, _named("activations", site)) for site, x in activations.items()}
     copies = {}
-    for site in sites if untrained is not None else ():
-        if untrained is None or site not in untrained:
-            raise ValueError(f"the untrained activations lack the site {site!r}")
-        name = _named("untrained activations", site)
-        copies[site] = _on_grid(data.as_activations(untrained[site], name), grid, name).to(device)
+    if untrained is not None:
+        if missing := [site for site in sites if site not in untrained]:
+            raise ValueError(f"the untrained activations lack the site {missing[0]!r}")
+        copies = {
+            site: _on_grid(untrained[site], first, _named("untrained activations", site)) for site in sites
+        }
 
     usable = torch.ones(grid, dtype=torch.bool, device=device)
     for given in (mask, _brought(activations, "mask", grid)):
@@ -139,12 +140,13 @@ def _named(what: str, name: str) -> str:
     return f"the {what} {name!r}" if name else f"the {what}"
 
 
-def _on_grid(activations: Tensor, grid: torch.Size, name: str) -> Tensor:
-    if activations.shape[:2] != grid:
-        raise ValueError(
-            f"{name} have {list(activations.shape[:2])} sequences and positions, not {list(grid)}"
-        )
-    return activations
+def _on_grid(activations: Tensor, first: Tensor, name: str) -> Tensor:
+    """Checked activations, with the sequences, positions and device of the first site's."""
+    activations = data.as_activations(activations, name)
+    found, wanted = list(activations.shape[:2]), list(first.shape[:2])
+    if found != wanted:
+        raise ValueError(f"{name} have {found} sequences and positions, not {wanted}")
+    return activations.to(first.device)
 
 
 def _brought(activations: Mapping[str, Tensor], name: str, grid: torch.Size) -> Tensor | None:
@@ -157,8 +159,7 @@ def _sharing_rows(labels: dict[str, Tensor], usable: Tensor) -> list[tuple[Tenso
     """Group the labels that are defined on the same tokens, since those share one Gram matrix."""
     groups: list[tuple[Tensor, dict[str, Tensor]]] = []
     for label, values in labels.items():
-        can_be_ignored = values.dtype.is_signed and not values.is_floating_point()
-        valid = usable & (values != data.IGNORE) if can_be_ignored and values.min() < 0 else usable
+        valid = data.labelled(values, usable)
         group = next((group for rows, group in groups if rows is valid or rows.equal(valid)), None)
         if group is None:
             groups.append((valid, group := {}))

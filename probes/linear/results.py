@@ -12,7 +12,7 @@ from torch import Tensor
 
 from probes import theme
 from probes.intervals import Estimate
-from probes.result import Result
+from probes.result import Result, error_bars
 
 CONTROLS = ("majority", "shuffled", "token_only", "position_only", "untrained")
 _AXIS = {"accuracy": "held-out accuracy", "r2": "held-out R²"}
@@ -102,14 +102,10 @@ class Probe(Result):
         bars = go.Bar(
             x=table.source.str.replace("_", " "),
             y=table.score,
-            error_y=_error_bars(table),
+            error_y=error_bars(table),
             marker_color=[theme.colour(name) for name in table.source],
         )
         return theme.style(go.Figure(bars), self.summary(), "probe and controls", _AXIS[self.metric])
-
-
-def _error_bars(table: pd.DataFrame) -> dict[str, object]:
-    return {"array": table.high - table.score, "arrayminus": table.score - table.low, "thickness": 1.2}
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,7 +154,7 @@ def _control_line(x: object, y: object, name: str) -> go.Scatter:
 
 def _by_site(rows: pd.DataFrame) -> list[go.Scatter]:
     x = rows.site.map(theme.text)
-    probe = go.Scatter(x=x, y=rows.score, error_y=_error_bars(rows), name="probe", line_color=theme.BLUE)
+    probe = go.Scatter(x=x, y=rows.score, error_y=error_bars(rows), name="probe", line_color=theme.BLUE)
     return [probe, *(_control_line(x, rows[name], name) for name in CONTROLS if name in rows)]
 
 

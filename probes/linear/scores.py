@@ -11,7 +11,8 @@ from probes import intervals
 from probes.intervals import Estimate
 from probes.linear import data
 from probes.linear.data import Target, read_rows
-from probes.linear.fits import Fit, precise
+from probes.linear.fits import Fit
+from probes.precision import precise
 
 
 class _Tally:
@@ -58,6 +59,7 @@ def score_fits(
     witness = weight.new_zeros(())
     for place, x in read_rows(activations, rows, len(weight)):
         outputs = torch.addmm(bias, x, weight.T)
+        # Turns NaN with any activation that is not finite, which argmax would hide.
         witness += (outputs[:, 0] * 0).sum()
         sequences = (rows[place] // length).long()
         for tally, own in zip(tallies, outputs.split([len(fit.bias) for fit in fits], 1), strict=True):
@@ -82,14 +84,13 @@ def score_lookup(
     table = torch.zeros(n_keys, target.width, device=train.device)
     counts = table.new_zeros(n_keys)
     for rows, values in zip(train.split(data.LABEL_PIECE), target.train.split(data.LABEL_PIECE), strict=True):
-        keys, ones = key_of(rows).long(), table.new_ones(len(rows))
-        counts += torch.zeros_like(counts).scatter_add_(0, keys, ones)
-        piece = torch.zeros_like(table)
+        keys = key_of(rows).long()
         if target.classes is None:
-            piece.index_add_(0, keys, (values - target.train[0]).float())
+            table += torch.zeros_like(table).index_add_(0, keys, (values - target.train[0]).float())
+            counts += keys.bincount(minlength=n_keys)
         else:
-            piece.view(-1).scatter_add_(0, keys * target.width + values, ones)
-        table += piece
+            table += (keys * target.width + values).bincount(minlength=table.numel()).view_as(table)
+            counts = table.sum(1)
     means = torch.where(counts[:, None] > 0, table / counts[:, None], table.sum(0) / len(train))
     guesses = means + target.train[0] if target.classes is None else means.argmax(1)
     tally = _Tally(target, grid[0])

@@ -45,6 +45,8 @@ class Store:
         budget: the bytes that one capture may hold in memory or on the GPU. A larger capture is
             returned as memory-mapped files, which probes read piece by piece.
         cap: the bytes that the folder may hold. The entries used longest ago go first.
+
+    `entries` and `clear` are for users; `read` and `collect` serve `capture`.
     """
 
     folder: Path

@@ -39,6 +39,7 @@ def fit_tensor_product(
 
     `held_out` is a share of the distinct sequences, or a boolean per sequence. `substitute(fitted, rows)`
     gets the fitted vectors of the held-out `rows`, runs the model on them and says which came out right.
+    Prefixes are split with their sequence, so a short one can occur on both sides.
     The widths are upper limits. Multiplied roles are `d_role × d_role` matrices.
     """
     data = _Data(vectors, fillers, mask)

@@ -95,9 +95,8 @@ class TensorProduct(Result):
     ) -> Float[Tensor, "batch pos d"]:
         """The vector of every prefix of each sequence, and zero on padding."""
         items = numbered(fillers, "filler", mask)
-        return self._encode_prefixes(items, None if roles is None else given_roles(roles, items)).to(
-            self._like
-        )
+        given = None if roles is None else given_roles(roles, items)
+        return self._encode_prefixes(items, given).to(self._like)
 
     def edit(
         self,
@@ -116,9 +115,8 @@ class TensorProduct(Result):
         if vectors.ndim != 2 or not len(vectors) == len(old) == len(new):
             sizes = f"vectors of shape {list(vectors.shape)}, {len(old)} old and {len(new)} new sequences"
             raise ValueError(f"an edit needs one vector per sequence, and got {sizes}")
-        return vectors + (self.encode(new, mask, roles=roles) - self.encode(old, mask, roles=roles)).to(
-            vectors
-        )
+        change = self.encode(new, mask, roles=roles) - self.encode(old, mask, roles=roles)
+        return vectors + change.to(vectors)
 
     def summary(self) -> str:
         scores = f"{self.scheme} roles explain {1 - self.error:.1%} of the held-out variance"

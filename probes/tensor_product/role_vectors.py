@@ -180,9 +180,8 @@ class Multiplied(_Powers):
 
     def __call__(self, parameters: Parameters) -> Float[Tensor, "role d_role"]:
         a, b = self.places.T
-        return (self.powers(parameters["L"], a) @ parameters["u"] @ self.powers(parameters["R"], b)).flatten(
-            1
-        )
+        left, right = self.powers(parameters["L"], a), self.powers(parameters["R"], b)
+        return (left @ parameters["u"] @ right).flatten(1)
 
 
 def _eye(width: int) -> Float[Tensor, "d d"]:

@@ -9,6 +9,8 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor, nn
 
+from probes.hooks.running import IGNORE
+
 ABSENT = -1
 MAX_PREFIX_CELLS = 2**26
 Symbols = Tensor | np.ndarray | Sequence[Sequence[Hashable]]
@@ -67,7 +69,7 @@ def numbered(symbols: Symbols, what: str, mask: Tensor | None = None) -> Numbere
             found = f"{values.dtype} {list(values.shape)}"
             raise ValueError(f"{what}s must be integers of shape [batch, pos], not {found}")
         names, ids = values.long().unique(return_inverse=True)
-        result = Numbered(ids.where(values.long() != -100, ABSENT), tuple(names.tolist()))
+        result = Numbered(ids.where(values.long() != IGNORE, ABSENT), tuple(names.tolist()))
     else:
         result = _from_lists(symbols, what)
     if mask is None:

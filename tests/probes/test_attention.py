@@ -1,3 +1,6 @@
+import math
+
+import pandas as pd
 import pytest
 import torch
 from torch.testing import assert_close
@@ -39,6 +42,20 @@ def test_finds_the_planted_sink_and_none_in_an_untrained_model(copier, copy_task
     assert sinks.dominant == "first position"
     assert sinks.table.is_sink.tolist() == [True, False]
     assert probes.attention_sinks(copier.cfg.build(0), copy_task[0]).dominant is None
+
+
+def test_a_common_role_with_a_larger_excess_does_not_hide_a_sink(copier):
+    # The last query gives 35% to position 0 (6% if uniform), and 65% to the four 1s (25%).
+    attention = copier.blocks[0].attn
+    attention.b_Q[0, 0], attention.W_K[0, :, 0] = 2, 0
+    attention.W_K[0, 8, 0], attention.W_K[0, 1, 0] = 20 + math.log(0.35), 20 + math.log(0.65 / 4)
+    tokens, last = torch.tensor([[0] * 12 + [1] * 4]), torch.tensor([-100] * 15 + [0])
+    head = probes.attention_sinks(copier, tokens, query_roles=last).table.iloc[0]
+    assert (head.role, head.is_sink, head.attention) == (
+        "first position",
+        True,
+        pytest.approx(0.35, abs=1e-4),
+    )
 
 
 def test_finds_a_bias_token_beside_the_tokens_that_are_counted(copier):
@@ -110,6 +127,17 @@ def test_the_terms_account_for_all_but_the_last_mlp(subject, tokens):
     )
 
 
+def test_padding_changes_no_part_of_a_decomposition(transformer, tokens):
+    model, lengths = transformer(), torch.arange(10) % 3 + 4
+    mask = torch.arange(6) < lengths[:, None]
+    last = probes.value_decomposition(model, tokens, PATTERN, mask=mask, queries=[-1], batch_size=4)
+    assert_close(last.logits[:, 0], model(tokens)[range(10), lengths - 1])
+    padded = probes.value_decomposition(model, tokens, PATTERN, mask=(torch.arange(6) < 4).expand(10, -1))
+    pd.testing.assert_frame_equal(
+        padded.table, probes.value_decomposition(model, tokens[:, :4], PATTERN).table
+    )
+
+
 def test_a_role_contributes_what_zeroing_its_values_removes(tokens):
     size = {"n_layers": 1, "d_model": 16, "n_heads": 2, "d_vocab": 7, "n_ctx": 6, "n_prompts": 3}
     model = EncoderDecoderConfig(**size, device="cpu").build(0).requires_grad_(False)
@@ -138,6 +166,7 @@ def test_the_shapes_are_the_planted_values(copier, copy_task):
             lambda m, x: probes.role_attention(torch.nn.Sequential(torch.nn.Embedding(4, 2)), x),
             "no attention",
         ),
+        (lambda m, x: probes.ov_table(m, x, PATTERN, class_names=["a"]), "class_names does not cover"),
         (lambda m, x: probes.attention_sinks(m, x, exclude=["nine"]), "no such role"),
         (lambda m, x: probes.attention_pattern(m, x, PATTERN), "one sequence"),
         (lambda m, x: probes.attention_pattern(m, x[0], PATTERN, ["a"]), "16 key labels"),

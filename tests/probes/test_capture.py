@@ -209,6 +209,7 @@ def test_inputs_go_to_the_models_device(transformer, tokens):
         ({"mask": torch.ones(10, 5)}, "mask has shape"),
         ({"positions": 6}, "position 6 is outside"),
         ({"positions": slice(9, None)}, "selects none"),
+        ({"positions": -3, "mask": torch.ones(10, 6).tril(1)}, "sequence 0 is too short"),
         ({"positions": [0.5]}, "positions must be"),
         ({"batch_size": 0}, "batch_size"),
     ],

@@ -111,6 +111,13 @@ def test_patching_one_state_of_a_recurrence_splices_the_inputs(tokens, others):
         assert_close(found.patched[0, step], model(spliced)[:, -1, 0])
 
 
+def test_a_patch_reaches_only_its_heads_and_each_sequences_own_last_token(transformer, tokens, others):
+    model, lengths = transformer(), torch.arange(10) % 3 + 4
+    mask = torch.arange(6) < lengths[:, None]
+    found = probes.patch(model, tokens, others, Z, positions=-1, heads=1, mask=mask, batch_size=4)
+    assert_close(found, patched_by_hand(model, tokens, others, Z, (range(10), lengths - 1, 1), mask=mask))
+
+
 def test_sweeps_find_the_planted_path(copier, copy_task):
     by_position = probes.patch_sweep(copier, *copy_task, [PRE, POST])
     assert_close(by_position.recovery, torch.eye(16)[[0, 15]])
@@ -194,7 +201,12 @@ def test_erasure_hurts_only_for_the_concept_that_the_model_uses(copier, copy_tas
     ("call", "cause"),
     [
         (lambda m, x: probes.patch(m, x, x[:, :3], PRE), "same shape"),
-        (lambda m, x: probes.patch(m, x, x, PRE, positions=16), "from -16 to 15"),
+        (lambda m, x: probes.patch(m, x, x, PRE, positions=16), "position 16 is outside"),
+        (
+            lambda m, x: probes.patch(m, x, x, PRE, positions=-9, mask=x * 0 + torch.arange(16) < 8),
+            "too short",
+        ),
+        (lambda m, x: probes.patch(m, {"tokens": x}, {"tokens": x, "mask": x > 0}, PRE), "same position"),
         (lambda m, x: probes.patch(m, x, x, PRE, heads=0), "no head axis"),
         (lambda m, x: probes.patch_sweep(m, x, x), "nothing to recover"),
         (lambda m, x: probes.patch_sweep(m, x, x, by="token"), "by must be"),

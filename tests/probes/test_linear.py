@@ -75,6 +75,14 @@ def test_a_regression_matches_scikit_learn(standardize):
     assert max(probe.controls.values()) < 0.02
 
 
+def test_classes_with_and_without_gaps_give_the_same_probe():
+    x, spaced = planted()
+    # Held-out classes that the fit never saw, below and above those that it did.
+    spaced[0, :2] = torch.tensor([-4, 11])
+    with_gaps, without = (probes.linear_probe(x, y, held_out=TEST) for y in (spaced, (spaced + 1) // 3 + 5))
+    assert with_gaps.weight.equal(without.weight) and with_gaps.estimates == without.estimates
+
+
 def test_noise_scores_at_chance():
     found = [probes.linear_probe(torch.randn(120, 20, 12), torch.randint(4, (120, 20))) for _ in range(40)]
     assert np.mean([probe.accuracy for probe in found]) == pytest.approx(0.25, abs=0.01)
@@ -153,7 +161,7 @@ def test_probes_by_position_find_where_the_label_is():
 
 
 def test_the_directions_span_the_planted_code():
-    y, basis = torch.randint(3, (120, 20)), probes.random_subspace(2, 12).float()
+    y, basis = torch.randint(3, (120, 20)), torch.linalg.qr(torch.randn(12, 2)).Q.T
     x = torch.tensor([[1.0, 0], [0, 1], [-1, -1]])[y] @ basis
     directions = probes.linear_probe(x, y).directions
     assert_close(directions.T @ directions, basis.T @ basis, atol=1e-2, rtol=0)

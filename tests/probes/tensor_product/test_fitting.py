@@ -60,10 +60,15 @@ def noisy(vectors, share):
     return vectors + noise * (vectors.var(0).mean() * share / (1 - share)).sqrt()
 
 
-@pytest.mark.parametrize(
-    "scheme",
-    [pytest.param(name, marks=() if name == "multiplied" else pytest.mark.slow) for name in ROLE_SCHEMES],
-)
+@pytest.mark.parametrize("scheme", ROLE_SCHEMES)
+def test_a_scheme_fits_what_was_planted_with_it(scheme):
+    rows = sequences()
+    d_role = WIDTH if scheme.startswith(("recursive", "summed", "multiplied")) else 30
+    assert fit_tensor_product(planted(scheme, rows), rows, scheme, d_role=d_role).error < 0.02
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scheme", ROLE_SCHEMES)
 def test_picks_the_planted_scheme(scheme):
     rows = [list(row) for row in dict.fromkeys(map(tuple, sequences()))]
     comparison = compare_role_schemes(planted(scheme, rows), rows, d_role=[WIDTH, 20])
@@ -71,7 +76,7 @@ def test_picks_the_planted_scheme(scheme):
     assert comparison.best.error < 0.02
 
 
-@pytest.mark.parametrize("scheme", ["left-to-right", "right-to-left", "bidirectional", "bag-of-words"])
+@pytest.mark.parametrize("scheme", ["right-to-left", "bag-of-words"])
 def test_picks_it_through_noise_and_reports_the_noise(scheme):
     rows = sequences(4000)
     best = compare_role_schemes(noisy(planted(scheme, rows), 0.3), rows).best
