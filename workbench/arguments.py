@@ -1,6 +1,7 @@
 """What every command shares: a parser whose errors are one line, and the exit status for bad input."""
 
 import argparse
+import os
 import shlex
 import sys
 import warnings
@@ -31,7 +32,13 @@ def exit_status(main: Callable[[list[str]], int | None], arguments: list[str]) -
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(f"notice: {message}", file=sys.stderr)
         try:
-            return main(arguments) or 0
+            status = main(arguments) or 0
+            sys.stdout.flush()
+            return status
+        except BrokenPipeError:
+            # The reader, such as `head`, has enough. Python would complain again as it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 141
         except (InputError, OSError) as error:
             print("error:", " ".join(str(error).splitlines()), file=sys.stderr)
             return 2

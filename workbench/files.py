@@ -13,6 +13,9 @@ import pandas as pd
 
 from workbench.errors import InputError
 
+DISARMED = r"^'(?=[=+\-@\t\r])"
+"""The apostrophe that `csv_text` adds."""
+
 
 def _temporary(path: Path) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")

@@ -1,5 +1,7 @@
 """The report's page on automata, and the page on a user's run."""
 
+from typing import cast
+
 from workbench.automata.diagnosis import diagnose
 from workbench.automata.experiments.depth import depth_section
 from workbench.automata.experiments.diagnoses import diagnosis_section, forecast_section, run_sections
@@ -41,7 +43,7 @@ def chapter() -> Chapter:
 
 
 def run_chapter(run: Run) -> Chapter:
-    task = Simulation(**dict(run.task))
+    task = cast(Simulation, run.task)
     found = diagnose(run.model, task)
     sections = (*run_sections(run.model, task, found), own_algebra_section(task.automaton))
     return Chapter("automata", f"{run.name}: {task.automaton.name}", found.summary(), sections)

@@ -13,7 +13,7 @@ from pydantic import Field, field_validator, model_validator
 from torch import Tensor, nn
 
 from workbench.automata.algebra.quotients import abelian_classes
-from workbench.automata.algebra.semigroup import Semigroup, transition_semigroup
+from workbench.automata.algebra.semigroup import Semigroup, TooLarge, transition_semigroup
 from workbench.automata.automaton import Automaton
 from workbench.automata.labels import class_of_state
 from workbench.automata.loading import load
@@ -23,7 +23,7 @@ from workbench.models.generate import GENERATE, generate
 from workbench.models.transformer import HookedTransformer
 from workbench.task import UNSCORED, Batch, Task
 
-MAX_ELEMENTS, MAX_COUNTED_SYMBOLS = 50_000, 128
+MAX_NUMBERED_ELEMENTS, MAX_COUNTED_SYMBOLS = 50_000, 128
 
 
 class Simulation(Task):
@@ -189,8 +189,8 @@ _classes = lru_cache(maxsize=64)(class_of_state)
 @lru_cache(maxsize=16)
 def _algebra(automaton: Automaton) -> tuple[np.ndarray, Semigroup | None]:
     try:
-        return abelian_classes(automaton), transition_semigroup(automaton, limit=MAX_ELEMENTS)
-    except InputError:
+        return abelian_classes(automaton), transition_semigroup(automaton, limit=MAX_NUMBERED_ELEMENTS)
+    except TooLarge:
         return abelian_classes(automaton), None
 
 

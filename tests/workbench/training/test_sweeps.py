@@ -74,6 +74,20 @@ def test_the_table_has_every_run_and_each_cells_median_and_best(tmp_path, in_pro
     assert len(result.plot().data[0].x) == 6
 
 
+def test_a_sweep_finds_an_automaton_beside_its_file_and_names_the_best_run(tmp_path, in_process):
+    (tmp_path / "door.csv").write_text("state,wait,push\n->shut,shut,open\nopen,open,shut\n")
+    text = """
+    task = { kind = "automaton", automaton = "door.csv", length = 4 }
+    model = { n_layers = 1, d_model = 16 }
+    recipe.steps = [1, 150]
+    cases = [{ name = "-2 layers" }]
+    """
+    result = sweep(written(tmp_path, text), tmp_path / "out")
+    assert (result.best["steps"], result.best["case"]) == (150, "-2 layers")
+    folder = str(result).splitlines()[-1].split()[1]
+    assert wb.load(tmp_path / "out" / folder).record.recipe["steps"] == 150
+
+
 def test_failures_are_recorded_and_only_they_are_tried_again(tmp_path, in_process, monkeypatch):
     text = FILE.replace('["none", "learned"]', '"none"').replace(
         "steps = 10", "steps = 30\nlr = [1e-3, 1e30]"

@@ -12,14 +12,14 @@ from workbench.training.sweeps.results import Sweep, read_sweep
 
 QUESTIONS = ("depth", "supervision", "brittleness", "guiding")
 COLOURS = {"transformer": theme.BLUE, "recurrent": theme.GREEN}
-SKEWS: dict[str, float] = {
+SKEW_COLUMNS: dict[str, float] = {
     "accuracy_p05": 0.05,
     "accuracy_p25": 0.25,
     "accuracy": 0.5,
     "accuracy_p75": 0.75,
     "accuracy_p95": 0.95,
 }
-STRETCHES: dict[str, float] = {"accuracy": 1, "accuracy_x2": 2, "accuracy_x4": 4}
+LENGTH_COLUMNS: dict[str, float] = {"accuracy": 1, "accuracy_x2": 2, "accuracy_x4": 4}
 
 
 def answered() -> list[str]:

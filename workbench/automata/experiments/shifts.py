@@ -10,8 +10,8 @@ from probes import theme
 from workbench.automata.diagnosis.figures import LEGEND_BELOW, SHARE_AXIS
 from workbench.automata.experiments.recorded import (
     COLOURS,
-    SKEWS,
-    STRETCHES,
+    LENGTH_COLUMNS,
+    SKEW_COLUMNS,
     add_published,
     add_seeds,
     recorded,
@@ -26,7 +26,7 @@ from workbench.training.runs import load_run
 # Liu et al.: parity trained at length 40, by Pr(1). The figures are approximate.
 PUBLISHED = {0.05: 0.82, 0.25: 0.95, 0.5: 1.0, 0.75: 0.97, 0.95: 0.85}
 GUIDES = {"neither": theme.BLUE, "recency bias": theme.SKY, "scratchpad": theme.ORANGE, "both": theme.GREEN}
-_SCORES = list(SKEWS | STRETCHES)
+_SCORES = list(SKEW_COLUMNS | LENGTH_COLUMNS)
 _CAPTION = "Dots are seeds and lines are medians. On a longer input, every position is scored."
 
 
@@ -131,7 +131,7 @@ def _shift_figure(runs: pd.DataFrame, colours: dict[str, str], title: str) -> go
     names = list(runs["automaton"].unique())
     figure = make_subplots(len(names), 2, shared_yaxes=True, horizontal_spacing=0.04, vertical_spacing=0.06)
     for (name, case), rows in runs.groupby(["automaton", "case"], sort=False):
-        for column, axis in enumerate((SKEWS, STRETCHES), 1):
+        for column, axis in enumerate((SKEW_COLUMNS, LENGTH_COLUMNS), 1):
             add_seeds(
                 figure,
                 list(axis.values()),
@@ -147,7 +147,9 @@ def _shift_figure(runs: pd.DataFrame, colours: dict[str, str], title: str) -> go
         note = {"text": "chance", "font": {"color": theme.GREY}}
         figure.add_hline(y=1 / load(name).n_states, line=line, annotation=note, row=row, col="all")
         figure.update_yaxes(title=f"accuracy on {name}", row=row, col=1)
-    for column, (axis, label) in enumerate([(SKEWS, "Pr(1)"), (STRETCHES, "length / training length")], 1):
+    for column, (axis, label) in enumerate(
+        [(SKEW_COLUMNS, "Pr(1)"), (LENGTH_COLUMNS, "length / training length")], 1
+    ):
         figure.update_xaxes(tickvals=list(axis.values()), col=column).update_xaxes(
             title=label, row=len(names), col=column
         )

@@ -7,6 +7,7 @@ import math
 import re
 import tomllib
 from collections.abc import Callable, Iterator
+from contextlib import chdir
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -86,7 +87,9 @@ def read_plan(file: str | Path, task_type: Callable[[str], type[Task]]) -> Plan:
     try:
         text = path.read_text(encoding="utf-8-sig")
         grid = list(_grid(SweepFile(**tomllib.loads(text))))
-        cells = [_cell(case, choices, task_type) for case, choices in grid]
+        # A file that the sweep names, such as an automaton, is found beside the sweep file.
+        with chdir(path.parent):
+            cells = [_cell(case, choices, task_type) for case, choices in grid]
     except (UnicodeDecodeError, tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(f"{file} is not UTF-8 TOML: {error}") from None
     except InputError as error:

@@ -8,7 +8,7 @@ import plotly.graph_objects as go
 
 from probes import Result, theme
 from workbench.errors import InputError, unknown
-from workbench.files import csv_text, read_versioned, write_file, write_json
+from workbench.files import DISARMED, csv_text, read_versioned, write_file, write_json
 from workbench.shipped import DATA
 
 FORMAT_VERSION = 1
@@ -42,6 +42,14 @@ class Sweep(Result):
             columns |= {f"median_{score}": (score, "median"), f"best_{score}": (score, "max")}
         return table.groupby(list(self.settings), dropna=False, sort=False).agg(**columns).reset_index()
 
+    @property
+    def best(self) -> pd.Series:
+        """The row of the most accurate run. Its folder is `runs/RUN` in the sweep's."""
+        finished = self.table[self.table["status"] == "finished"]
+        if finished.empty:
+            raise InputError("no run of this sweep has finished")
+        return finished.loc[finished["accuracy"].idxmax()]
+
     def summary(self) -> str:
         counts = ", ".join(
             f"{count} {status}" for status, count in self.table["status"].value_counts().items()
@@ -50,8 +58,14 @@ class Sweep(Result):
 
     def __str__(self) -> str:
         cells = self.cells.filter([*self._labels(), "seeds", "finished", "median_accuracy", "best_accuracy"])
+        if "mechanism" in self.table:
+            found = self.table.groupby(list(self.settings), dropna=False, sort=False)["mechanism"]
+            cells["mechanisms"] = [", ".join(names.dropna().unique()) for _, names in found]
         errors = self.table.dropna(subset="error")[["run", "error"]].values if "error" in self.table else []
         lines = [cells.to_string(index=False, float_format="{:.4g}".format), self.summary()]
+        if (self.table["status"] == "finished").any():
+            mechanism = f", {self.best['mechanism']}" if "mechanism" in self.best.dropna() else ""
+            lines.append(f"Best: runs/{self.best['run']} ({self.best['accuracy']:.2%}{mechanism})")
         return "\n".join(lines + [f"{run}: {error}" for run, error in errors[:10]])
 
     def plot(self) -> go.Figure:
@@ -85,7 +99,7 @@ def read_sweep(name: str | Path) -> Sweep:
     try:
         # Only an empty cell is missing: `none` and `NA` are settings.
         table = pd.read_csv(folder / RESULTS, keep_default_na=False, na_values=[""], dtype={"case": str})
-        table["case"] = table["case"].fillna("")
+        table = table.fillna({"case": ""}).replace(DISARMED, "", regex=True)
         return Sweep(table, tuple(manifest["settings"]), manifest["command"], manifest["file"])
     except (KeyError, ValueError) as error:
         raise InputError(f"the sweep in {folder} is damaged: {error!r}") from None
