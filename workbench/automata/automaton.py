@@ -135,6 +135,11 @@ def as_tokens(tokens: Any, n_symbols: int) -> Int[np.ndarray, "*batch pos"]:
     return array.astype(np.int64)
 
 
+def require_automaton(given: object) -> None:
+    if not isinstance(given, Automaton):
+        raise InputError(f"{given!r:.40} is not an Automaton: make one with `load` or `from_table`")
+
+
 def require_size(n_states: int, n_symbols: int) -> None:
     """Refuse an automaton that is empty or past the limits, before its table is made."""
     sizes = ("states", n_states, MAX_STATES), ("symbols", n_symbols, MAX_SYMBOLS)

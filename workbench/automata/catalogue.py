@@ -110,8 +110,8 @@ def dyck(depth: int, kinds: int) -> Automaton:
     )
 
 
-def side_by_side(first: Automaton, second: Automaton) -> Automaton:
-    """The direct product: a state is a pair of states, and a token a pair of tokens."""
+def direct_product(first: Automaton, second: Automaton) -> Automaton:
+    """A state is a pair of states, and a token a pair of tokens."""
     if first.legal_only or second.legal_only:
         raise InputError("dyck cannot be a factor of a product, since its tokens depend on its state")
     require_size(first.n_states * second.n_states, first.n_symbols * second.n_symbols)
@@ -164,7 +164,7 @@ def by_name(name: str) -> Automaton | None:
             return None
         factors += [factor] * min(int(power[2] or 1), MAX_STATES)
         names.append(factor.name + (f"^{power[2]}" if power[2] else ""))
-    automaton = reduce(side_by_side, factors).replace(name="x".join(names))
+    automaton = reduce(direct_product, factors).replace(name="x".join(names))
     return whole_group(automaton) if spelling.endswith("-all") else automaton
 
 

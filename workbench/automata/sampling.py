@@ -70,6 +70,5 @@ def _word_table(automaton: Automaton, device: torch.device) -> tuple[Tensor, Ten
     while (size := words.shape[-1]) < _LONGEST_WORD and words.size * base * 2 <= _WORD_TABLE_ENTRIES:
         last = moves[words[..., -1]].reshape(len(moves), -1, 1)
         words = np.concatenate([words.repeat(base, axis=1), last], -1)
-    place_values = base ** np.arange(size)[::-1]
-    first, second, third = (torch.tensor(x.copy(), device=device) for x in (moves, words, place_values))
-    return first, second, third
+    place_values = base ** torch.arange(size - 1, -1, -1)
+    return torch.tensor(moves, device=device), torch.tensor(words, device=device), place_values.to(device)

@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from workbench import HookedTransformer
-from workbench.automata import cascade, construct, from_table, load
-from workbench.automata.constructions.krohn_rhodes import read_levels
+from workbench.automata import analyse, cascade, construct, from_table, load
 from workbench.automata.sections.algebra import shell_game
 from workbench.errors import InputError
 
@@ -73,6 +72,17 @@ def test_krohn_rhodes_is_exact_at_a_depth_that_ignores_length(name):
     assert name not in ("parity", "flipflop") or model.cfg.n_layers == 2
 
 
+def assert_each_level_is_held_at_its_layer(model, parts, tokens):
+    streams = model.run_with_cache(tokens, names_filter=lambda name: name.endswith("resid_post"))[1]
+    expected = parts.run(tokens)
+    for number, level in enumerate(parts.levels):
+        stream = streams[f"blocks.{2 * number}.hook_resid_post"].cpu()
+        places = [model.subspaces[f"level {number} part {part}"] for part in range(len(level.sizes))]
+        digits = [stream[..., place].argmax(-1).numpy() for place in places]
+        assert (np.ravel_multi_index(digits, level.sizes) == expected[..., number]).all()
+
+
+@torch.no_grad()
 def check_random_automaton(seed, length):
     rng = np.random.default_rng(seed)
     n, k = int(rng.choice([1, 2, 3, 4], p=[0.05, 0.1, 0.25, 0.6])), rng.integers(1, 5)
@@ -81,8 +91,7 @@ def check_random_automaton(seed, length):
     model, parts = construct(automaton, "krohn-rhodes", length), cascade(automaton)
     assert model.cfg.n_layers == parts.depth
     assert_exact(model, automaton, length, seed)
-    tokens = inputs(automaton, length, seed)
-    assert (read_levels(model, parts, tokens).cpu().numpy() == parts.run(tokens)).all()
+    assert_each_level_is_held_at_its_layer(model, parts, inputs(automaton, length, seed))
     assert_exact(construct(automaton, "scan", length), automaton, length, seed)
 
 
@@ -162,3 +171,10 @@ def test_the_weights_alone_compute_it_in_any_basis(name, method):
 def test_refusals(name, method, length, cause):
     with pytest.raises(InputError, match=cause):
         construct(load(name), method, length)
+
+
+@pytest.mark.parametrize("given", ["S3", [[0, 1], [1, 0]]])
+@pytest.mark.parametrize("function", [analyse, cascade, lambda given: construct(given, "scan", 8)])
+def test_a_name_or_a_table_is_not_an_automaton(function, given):
+    with pytest.raises(InputError, match="make one with `load` or `from_table`"):
+        function(given)

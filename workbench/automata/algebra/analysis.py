@@ -12,7 +12,7 @@ from workbench.automata.algebra.groups import Group
 from workbench.automata.algebra.holonomy import cascade
 from workbench.automata.algebra.semigroup import Semigroup, TooLarge, row_keys, transition_semigroup
 from workbench.automata.algebra.skeleton import strong_components
-from workbench.automata.automaton import Automaton
+from workbench.automata.automaton import Automaton, require_automaton
 from workbench.errors import InputError
 
 if TYPE_CHECKING:
@@ -118,9 +118,7 @@ class Algebra:
         }
         if self.cascade is None:
             return facts | {"cascade": f"none: {self.why_no_cascade}"}
-        facts["cascade"] = (
-            f"{len(self.cascade.levels)} level(s), which compile to {self.cascade.depth} layers"
-        )
+        facts["cascade"] = self.cascade.size
         return facts | {f"level {number}": repr(level) for number, level in enumerate(self.cascade.levels)}
 
     def plot(self) -> "go.Figure":
@@ -142,6 +140,7 @@ class Algebra:
 
 def analyse(automaton: Automaton) -> Algebra:
     """An automaton's semigroup, its maximal subgroups and, if it is solvable, its cascade."""
+    require_automaton(automaton)
     semigroup = transition_semigroup(automaton)
     subgroups = maximal_subgroups(semigroup)
     if blocking := [group for group in subgroups if not group.solvable]:

@@ -92,6 +92,11 @@ class Cascade:
         """The layers of the transformer that is compiled from it: two per level, at any length."""
         return 2 * len(self.levels)
 
+    @property
+    def size(self) -> str:
+        """Its levels and depth, in words."""
+        return f"{len(self.levels)} level{'s' * (len(self.levels) > 1)}, compiled to {self.depth} layers"
+
     def run(self, tokens: Any) -> Int[np.ndarray, "*batch pos level"]:
         """Each level's state after each token. Counters side by side are the digits of one number."""
         return self._run(tokens)[0]

@@ -23,7 +23,7 @@ from workbench.automata.algebra.cascade import KEEP, Cascade, Level, Step, Value
 from workbench.automata.algebra.groups import Group, Permutation, inverse
 from workbench.automata.algebra.semigroup import TooLarge
 from workbench.automata.algebra.skeleton import Family, Skeleton
-from workbench.automata.automaton import Automaton
+from workbench.automata.automaton import Automaton, require_automaton
 from workbench.errors import InputError
 
 MAX_TRANSITIONS = 300_000
@@ -32,15 +32,21 @@ Context = tuple[int, tuple[Values, ...]]
 """A set of the skeleton, and the counters of the present height so far."""
 
 
-@lru_cache(maxsize=8)
 def cascade(automaton: Automaton) -> Cascade:
     """Decompose a solvable automaton into counters and memory cells. Any other is refused.
 
     >>> cascade(load("S4"))
     Cascade('S4': counter mod 2 → counter mod 3 → counters mod 2, 2)
     """
+    require_automaton(automaton)
+    return _decompose(automaton)
+
+
+@lru_cache(maxsize=8)
+def _decompose(automaton: Automaton) -> Cascade:
     moves, reachable = automaton.moves, _reachable(automaton)
     if not reachable.all():
+        # Solvability is judged on all the states, as `analyse` judges it.
         _holonomy_groups(Skeleton(moves, np.ones_like(reachable)), automaton.name)
     skeleton = Skeleton(moves, reachable)
     groups = _holonomy_groups(skeleton, automaton.name)

@@ -2,7 +2,7 @@
 
 from numbers import Integral
 
-from workbench.automata.automaton import Automaton
+from workbench.automata.automaton import Automaton, require_automaton
 from workbench.automata.constructions.gridworld import gridworld
 from workbench.automata.constructions.krohn_rhodes import krohn_rhodes
 from workbench.automata.constructions.scan import scan
@@ -21,8 +21,7 @@ def construct(automaton: Automaton, method: str, length: int, device: Device = "
     layers per level of its cascade. `gridworld` takes a corridor and two layers.
     `model.subspaces` says where each variable lives in the residual stream.
     """
-    if not isinstance(automaton, Automaton):
-        raise InputError(f"construct takes an Automaton, not {automaton!r:.40}: use `load` or `from_table`")
+    require_automaton(automaton)
     build = CONSTRUCTIONS.get(str(method).lower().replace("_", "-").replace("–", "-"))
     if build is None:
         raise unknown("construction", method, CONSTRUCTIONS)

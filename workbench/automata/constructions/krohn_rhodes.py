@@ -10,9 +10,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from jaxtyping import Int
-from torch import Tensor
 
 from workbench.automata.algebra.cascade import KEEP, Cascade, Level, Values
 from workbench.automata.algebra.holonomy import cascade
@@ -37,22 +35,6 @@ _FLOAT32_TOTAL = 1024
 def krohn_rhodes(automaton: Automaton, length: int, device: str) -> HookedTransformer:
     """Subspaces: `level K part P` is one-hot from layer 2K on, and `state` after the last layer."""
     return _Compiler(cascade(automaton), length).build(device)
-
-
-@torch.no_grad()
-def read_levels(
-    model: HookedTransformer, parts: Cascade, tokens: Int[Tensor, "batch pos"]
-) -> Int[Tensor, "batch pos level"]:
-    """Each level's state as the residual stream holds it after the level's layer; compare `parts.run`."""
-    sites = [f"blocks.{2 * number}.hook_resid_post" for number in range(len(parts.levels))]
-    streams, states = model.run_with_cache(tokens, names_filter=sites)[1], []
-    for number, level in enumerate(parts.levels):
-        state: Any = 0
-        for part, size in enumerate(level.sizes):
-            where = model.subspaces[f"level {number} part {part}"]
-            state = state * size + streams[sites[number]][..., where].argmax(-1)
-        states.append(state)
-    return torch.stack(states, -1)
 
 
 def _input_code(level: Level, given: Values) -> list[int]:
@@ -118,17 +100,10 @@ class _Compiler:
         b, level, layer = self.b, self.levels[number], 2 * number
         if level.kind == "counter":
             b.write(self.gathered, b.attend(layer, query=0, key=0, value=self.input))
+            totals = self._totals(number).tolist()
             parts = [
-                self.positions.of_total(
-                    layer,
-                    self.gathered[part],
-                    int(low),
-                    int(high),
-                    partial(_residues, size),
-                )
-                for part, (size, (low, high)) in enumerate(
-                    zip(level.sizes, self._totals(number), strict=True)
-                )
+                self.positions.of_total(layer, self.gathered[part], low, high, partial(_residues, size))
+                for part, (size, (low, high)) in enumerate(zip(level.sizes, totals, strict=True))
             ]
         else:
             b.write(self.gathered, self.positions.latest(layer, -1, self.input[0], self.input))
@@ -180,9 +155,8 @@ class _Compiler:
             given = following.inputs[level.outputs[before, old], token, level.outputs[after, new]]
             if any(code := self.inputs[number + 1][given]):
                 later[step, old] = code
-                if (before, old) == (level.start_context, level.start) and after == self._opening(
-                    number, token
-                ):
+                at_start = (before, old) == (level.start_context, level.start)
+                if at_start and after == self._opening(number, token):
                     opening[token] = code
         return opening, later
 

@@ -13,8 +13,7 @@ _COLOURS = {"counter": theme.BLUE, "memory": theme.VERMILION}
 def cascade_scene(cascade: Cascade) -> Scene:
     """The token reaches every level. Beside each arrow stands how much the levels above it have settled."""
     levels, table = cascade.levels, cascade.table
-    count = f"{len(levels)} level{'s' * (len(levels) > 1)}"
-    scene = Scene(f"The cascade of {shortened(cascade.automaton.name, 40)}: {count}, {cascade.depth} layers")
+    scene = Scene(f"The cascade of {shortened(cascade.automaton.name, 40)}: {cascade.size}")
     width = max(len(repr(level)) for level in levels) * LETTER_WIDTH + 90
     scene.label(-50, -22, "token")
     scene.line(np.array([[-50, -10], [-50, (len(levels) - 1) * _PITCH + _HEIGHT / 2]]), theme.GREY)
