@@ -1,17 +1,20 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 import workbench as wb
-from workbench.automata import Simulation, construct, diagnose, from_table, load
+from workbench.automata import Simulation, construct, diagnose, extract, from_table, load
 from workbench.automata.algebra.quotients import abelian_classes
 from workbench.automata.diagnosis import heads, measure
 from workbench.automata.diagnosis.pairs import answered_pairs
 from workbench.automata.diagnosis.subject import Subject
+from workbench.automata.diagnosis.tracking import Record
 from workbench.automata.experiments.planted import on_quotient, random_automaton, rotated, side_by_side
 from workbench.errors import InputError
+from workbench.models.conversion import to_upstream
 from workbench.models.kinds import config_for
 from workbench.task import accuracy
 from workbench.training.loop import train
@@ -51,9 +54,45 @@ def test_a_cascade_is_flat_with_a_counter_per_level(cascade):
 
 def test_probes_find_each_level_of_a_cascade_at_its_layer(cascade):
     last = cascade.probes[cascade.probes["position"] == 16].set_index(["label", "depth"])
-    for label, depth in (("cascade level 1", 1), ("cascade level 2", 3)):
+    for label, depth in (("cascade level 0", 1), ("cascade level 1", 3)):
         assert last["score"][label, depth] == 1
-        assert max(last["score"][label, depth - 1], last["shuffled"][label, depth]) < 0.8
+        assert (
+            max(last["score"][label, depth - 1], *last.loc[(label, depth), ["shuffled", "untrained"]]) < 0.8
+        )
+
+
+def test_a_probe_of_a_count_is_not_titled_as_an_accuracy(cascade):
+    counts = replace(cascade, probes=cascade.probes[cascade.probes["label"] == "count of 1"])
+    assert "state with 100% accuracy" in cascade.plot("probes").layout.title.text.replace("<br>", " ")
+    assert "%" not in counts.plot("probes").layout.title.text
+
+
+def test_a_middle_position_of_a_scan_decides_only_the_answer_that_fetches_its_span(scan):
+    table = scan.middle_patching
+    followed = table[table["do"] > 0]
+    assert set(zip(followed["patched"], followed["position"], strict=True)) == {(8, 16)}
+    assert followed["do"].equals(followed["should"])
+    assert {trace.x[0] for trace in scan.plot("middle").data} == {9, 13}
+
+
+def test_shuffling_changes_an_exact_model_as_it_changes_the_truth(scan):
+    state = scan.shuffling.set_index("view").loc["state"]
+    assert state["model_changes"] == state["truth_changes"] > 0.4
+    latest = diagnose(*planted(from_table([[0, 1], [0, 1]]), "scan"), **QUICK)
+    assert latest.shuffling["truth_changes"].tolist() == [0]
+
+
+def test_a_head_that_only_resembles_a_role_is_not_confirmed():
+    # These heads seek the latest visit to a residue, which is often, and not always, a fixed way back.
+    found = heads.head_roles(Subject(*planted("grid4", "gridworld"), effort=0.5))
+    tried = found[found["layer"] == 1].dropna(subset="idealised")
+    assert len(tried) and not tried["confirmed"].any()
+
+
+def test_guesses_are_scored_on_sequences_that_they_were_not_fitted_to():
+    symbols, truth = np.random.default_rng(0).integers(10, size=(2, 64, 50))
+    record = Record(torch.from_numpy(symbols), truth, truth, np.ones(truth.shape))
+    assert (record.guesses(np.arange(10)) == truth).mean() == pytest.approx(0.1, abs=0.02)
 
 
 def test_a_memory_cell_attends_to_the_latest_write():
@@ -139,6 +178,9 @@ def test_a_model_of_the_sign_ignores_order_and_is_predicted():
     found = diagnose(model, task, **QUICK)
     shuffled = found.shuffling.set_index("view").loc["state"]
     assert shuffled["model_changes"] == 0 < 0.4 < shuffled["truth_changes"]
+    by_view = found.by_position.pivot(index="position", columns="view", values="accuracy")
+    assert (by_view["abelian class"] == 1).all()
+    assert by_view["state"].loc[16:].mean() == pytest.approx(1 / 3, abs=0.03)
     tokens = task.sample(100, seed=5, device="cpu").tokens
     assert (found.predict(tokens) == model(tokens).argmax(-1)).float().mean() > 0.6
 
@@ -228,3 +270,9 @@ def test_a_sweep_row():
 def test_a_model_that_does_not_fit_the_task_is_refused(task, cause):
     with pytest.raises(InputError, match=cause):
         diagnose(construct(load("parity"), "scan", 8), task)
+
+
+@pytest.mark.parametrize("instrument", [diagnose, extract])
+def test_an_upstream_model_keeps_its_limit_on_length(instrument):
+    with pytest.raises(InputError, match="reads 8"):
+        instrument(to_upstream(construct(load("parity"), "scan", 8)), Simulation("parity", 9))

@@ -1,10 +1,15 @@
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from workbench.automata import Simulation, construct, diagnose, extract, load
 from workbench.automata.algebra.quotients import abelian_classes
+from workbench.automata.diagnosis import measure
 from workbench.automata.diagnosis.forecast import skewed
+from workbench.automata.diagnosis.pairs import answered_pairs
+from workbench.automata.diagnosis.risk import Risk
+from workbench.automata.diagnosis.subject import Subject
 from workbench.automata.experiments.planted import on_quotient
 from workbench.errors import InputError
 from workbench.task import accuracy
@@ -38,7 +43,29 @@ def test_forecasts_the_side_on_which_a_model_breaks_without_running_it():
     for name, task in skewed(PARITY).items():
         assert forecasts[name] == pytest.approx(accuracy(model, task, 500), abs=0.1)
     assert forecasts["Pr(1) = 0.05"] > 0.98 > 0.75 > forecasts["Pr(1) = 0.95"]
-    assert found.forecast.summary().endswith("at length 128")
+    assert found.forecast.summary().endswith("(length 128)")
+
+
+def test_the_audit_runs_the_model_on_the_shifts():
+    model = FlawedParity(lost_among_many_ones)
+    row, usual = measure(model, PARITY), accuracy(model, PARITY, 500)
+    shifted = np.array([accuracy(model, task, 500) for task in skewed(PARITY).values()])
+    assert row["skewed_accuracy"] == pytest.approx(shifted.mean(), abs=0.01)
+    assert row["unchanged_error"] == pytest.approx(abs(shifted - usual).mean(), abs=0.01)
+    assert 0 < row["forecast_error"] < row["unchanged_error"] / 2
+
+
+def test_near_misses_show_where_a_model_without_errors_will_fail():
+    symbols = np.random.default_rng(0).integers(2, size=(500, 32))
+    excess = (2 * symbols - 1).cumsum(1) / np.sqrt(np.arange(1, 33))
+    risk = Risk.fit(symbols, np.where(excess > 2.2, 0.1, 1), blind_error=0.5)
+    assert risk(np.ones((1, 32), dtype=int))[0, -1] > 0.3
+    assert risk(np.zeros((1, 32), dtype=int))[0, -1] < 0.01
+
+
+def test_patching_uses_only_pairs_that_the_model_answers_rightly():
+    (pairs,) = answered_pairs(Subject(FlawedParity(lambda ones, _: ones % 8 == 0), PARITY))
+    assert (torch.cat([pairs.base, pairs.source]).sum(1) % 8 != 0).all()
 
 
 def test_an_exact_model_is_forecast_to_hold_as_far_as_it_can_read():
@@ -78,6 +105,12 @@ def test_finds_a_failure_that_random_inputs_miss():
     found = extract(FlawedParity(lambda ones, _: ones >= 29), PARITY, effort=0.2)
     assert found.equivalent
     assert found.counterexample == (1,) * 29
+
+
+def test_agreement_is_scored_on_sequences_that_the_learner_never_saw():
+    model = FlawedParity(lambda ones, places: (ones == 6) & (places == 6))
+    found = [extract(model, PARITY, rounds=1, seed=seed, effort=0.02) for seed in range(12)]
+    assert any(one.converged and one.agreement < 1 for one in found)
 
 
 def test_stops_on_a_network_that_is_not_regular():

@@ -18,6 +18,7 @@ from workbench.automata.diagnosis.subject import Subject
 from workbench.automata.diagnosis.tracking import Classes, Record, accuracy_by_position
 from workbench.automata.diagnosis.verdict import Part, Verdict, decide
 from workbench.automata.task import Simulation
+from workbench.models.conversion import as_workbench
 
 _SWEEP_EFFORT = 0.5
 
@@ -28,7 +29,7 @@ def diagnose(model: nn.Module, task: Simulation, *, seed: int = 0, effort: float
 
     `task` should be the one that the model was trained on. `effort` scales the number of sequences used.
     """
-    subject = Subject(model, task, seed, effort)
+    subject = Subject(as_workbench(model), task, seed, effort)
     record = Record.of(subject)
     verdict = decide(subject, record)
     of_states = _views(task, verdict)

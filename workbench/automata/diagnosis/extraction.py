@@ -2,7 +2,7 @@
 
 from collections import deque
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
@@ -20,6 +20,7 @@ from workbench.automata.diagnosis.subject import Subject
 from workbench.automata.sampling import Sequences, walk
 from workbench.automata.task import Simulation
 from workbench.errors import InputError
+from workbench.models.conversion import as_workbench
 
 Word = tuple[int, ...]
 MAX_TRANSITIONS = 20_000
@@ -49,7 +50,7 @@ class Extraction(Result):
         if self.counterexample is None:
             return f"{found}. No wrong answer was found, and there is none up to length {self.exhausted}."
         word = " ".join(self.task.automaton.symbols[symbol] for symbol in self.counterexample)
-        return f"{found}. The shortest wrong answer found is to: {word}"
+        return f"{found}. The shortest input found that it gets wrong: {word}"
 
     def plot(self) -> go.Figure:
         return self.automaton.plot()
@@ -63,7 +64,7 @@ def extract(
 
     A network need not be regular, so L* stops after `rounds` hypotheses, and the most faithful one is kept.
     """
-    subject, target = Subject(model, task, seed, effort), task.automaton
+    subject, target = Subject(as_workbench(model), task, seed, effort), task.automaton
     if rounds < 1:
         raise InputError(f"rounds must be 1 or more, not {rounds}")
     if target.n_states * target.n_symbols > MAX_TRANSITIONS:
@@ -81,7 +82,8 @@ def extract(
     best = max(teacher.hypotheses, key=lambda h: (_outputs(h, sample) == teacher.answers).sum())
     agreement = float((_outputs(best, fresh) == subject.answers(fresh)).float().mean())
     difference, every = _difference(best, task), _every_word(subject)
-    pools = [every, sample, *(_skewed_sample(subject, shift, n // 4) for shift in skewed(task).values())]
+    pools = [every, sample]
+    pools += [replace(subject, task=shift).draw(n // 4, stream=9) for shift in skewed(task).values()]
     pools.append(torch.arange(target.n_symbols)[:, None].expand(-1, task.length))
     pools += [torch.tensor([difference])] if difference and len(difference) <= task.length else []
     shortest = _shortest_failure(subject, pools)
@@ -150,11 +152,9 @@ class _Teacher(Oracle):
 def _answers(subject: Subject, symbols: Sequences) -> Sequences:
     """The network's answers. Past an illegal move, which it never saw, the target's stand in."""
     target, answers = subject.task.automaton, subject.answers(symbols)
-    return (
-        answers.where(walk(target, symbols) != target.sink, subject.truth(symbols))
-        if target.legal_only and target.sink is not None
-        else answers
-    )
+    if target.legal_only and target.sink is not None:
+        return answers.where(walk(target, symbols) != target.sink, subject.truth(symbols))
+    return answers
 
 
 def _outputs(machine: Automaton, symbols: Sequences) -> Sequences:
@@ -189,10 +189,6 @@ def _every_word(subject: Subject) -> Sequences:
     while length < subject.task.length and base ** (length + 1) <= subject.rows(0.2, length + 1, 16, 4096):
         length += 1
     return torch.tensor(list(product(range(base), repeat=length)))
-
-
-def _skewed_sample(subject: Subject, task: Simulation, n: int) -> Sequences:
-    return task.draw(n, torch.Generator().manual_seed(subject.seed)).tokens[:, :: task.stride]
 
 
 def _shortest_failure(subject: Subject, pools: list[Sequences]) -> Word | None:

@@ -23,10 +23,10 @@ MECHANISM_COLOURS = {
 LEGEND_BELOW = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom"}
 SHARE_AXIS = {"tickformat": ".0%", "range": [-0.02, 1.04]}
 _SPREADS = {
-    "flat": "One layer carries a difference across the whole input",
+    "flat": "One layer carries a difference across most of the window",
     "scan": "The span that holds a difference grows with depth",
     "mixed": "Parts of the state travel by different means",
-    "sequential": "A difference moves a step at a time",
+    "sequential": "No layer carries a difference across most of the window",
 }
 _MOST_PANELS = 6
 
@@ -49,9 +49,9 @@ def prefixes(diagnosis: "Diagnosis") -> go.Figure:
 def middle(diagnosis: "Diagnosis") -> go.Figure:
     table, figure = diagnosis.middle_patching, go.Figure()
     for (part, rows), colour in zip(table.groupby("part", sort=False), theme.PALETTE, strict=False):
-        rows = rows[rows["patched"] == rows["patched"].min()]
-        name = f"{theme.text(part)}, patched at {rows['patched'].iloc[0]}"
-        figure.add_scatter(x=rows["position"], y=rows["do"] / rows["should"], name=name, line_color=colour)
+        for (patched, later), dash in zip(rows.groupby("patched"), ("solid", "dot"), strict=True):
+            name, line = f"{theme.text(part)}, patched at {patched}", {"color": colour, "dash": dash}
+            figure.add_scatter(x=later["position"], y=later["do"] / later["should"], name=name, line=line)
     figure.update_yaxes(**SHARE_AXIS).update_layout(legend=LEGEND_BELOW, showlegend=True)
     share = table["do"].sum() / table["should"].sum()
     title = f"Patching one middle position decides {share:.0%} of later answers"
@@ -97,7 +97,8 @@ def probes(diagnosis: "Diagnosis") -> go.Figure:
     figure.update_yaxes(dtick=1 + table["depth"].max() // 8).update_xaxes(type="category")
     last = table[(table["label"] == labels[0]) & (table["position"] == table["position"].max())]
     best = last.loc[last["score"].fillna(-np.inf).idxmax()]
-    title = f"A linear probe reads the last {theme.text(labels[0])} at best {best.score:.0%} right"
+    score = f"{best.score:.0%} accuracy" if best.metric == "accuracy" else f"R² = {best.score:.2f}"
+    title = f"At the last position, the best linear probe reads the {theme.text(labels[0])} with {score}"
     figure.update_annotations(font_size=13)
     return theme.style(figure, title, "position", "layers passed", height=160 + 210 * rows)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from probes import Result, theme
 from workbench.automata.diagnosis.risk import Risk
 from workbench.automata.diagnosis.subject import Subject
-from workbench.automata.diagnosis.tracking import Record
+from workbench.automata.diagnosis.tracking import Record, commonest
 from workbench.automata.sampling import Sequences, draw_runs
 from workbench.automata.task import Simulation
 from workbench.errors import InputError
@@ -35,6 +35,17 @@ def skewed(task: Simulation) -> dict[str, Simulation]:
     return shifts
 
 
+def _holds_at_any_length(subject: Subject, mechanism: str) -> bool:
+    """One step's rule does, and so does a look at the latest write, unless they lean on absolute positions.
+
+    A counter's sums and a scan's depth are tied to the length.
+    """
+    moves = subject.task.automaton.moves
+    only_writes = ((moves == moves[0]).all(0) | (np.arange(len(moves)) == moves.T).all(1)).all()
+    local = mechanism == "sequential" or (mechanism == "flat" and only_writes)
+    return bool(local) and subject.positions not in ("learned", "sinusoidal")
+
+
 @dataclass(frozen=True, eq=False)
 class Forecast(Result):
     """Errors seen on the training distribution, extrapolated to others. It holds no model, and runs none."""
@@ -54,22 +65,12 @@ class Forecast(Result):
         task, size = subject.task, subject.task.n_classes
         blind = 1 - float((record.guesses(np.arange(size)) == record.truth)[:, task.length // 2 :].mean())
         wrong = record.truth != record.answers
-        cells, counts = np.unique(
-            record.truth[wrong] * (size + 1) + record.answers[wrong], return_counts=True
-        )
-        (truths, answers), mistakes, repeats = (
-            np.divmod(cells, size + 1),
-            (np.arange(size) + 1) % size,
-            np.ones(size),
-        )
-        order, totals = counts.argsort(), np.bincount(truths, counts, size)
-        mistakes[truths[order]], repeats[truths[order]] = answers[order], (counts / totals[truths])[order]
-        # One step's rule holds at any length, unless it leans on absolute positions. So does a look at
-        # the latest write, whereas a counter's sums and a scan's depth are tied to the length.
-        moves = task.automaton.moves
-        only_writes = ((moves == moves[0]).all(0) | (np.arange(len(moves)) == moves.T).all(1)).all()
-        local = mechanism == "sequential" or (mechanism == "flat" and only_writes)
-        beyond = None if local and subject.positions not in ("learned", "sinusoidal") else blind
+        truths, answers = record.truth[wrong], record.answers[wrong]
+        mistakes = commonest(truths, answers, default=(np.arange(size) + 1) % size)
+        errors = np.bincount(truths, minlength=size)
+        usual = np.bincount(truths, answers == mistakes[truths], size)
+        repeats = np.divide(usual, errors, out=np.ones(size), where=errors > 0)
+        beyond = None if _holds_at_any_length(subject, mechanism) else blind
         risk = Risk.fit(record.symbols.numpy(), record.margins, blind)
         return cls(task, risk, mistakes, repeats, beyond, subject.longest)
 
@@ -115,7 +116,7 @@ class Forecast(Result):
         worst = self.table.loc[self.table["accuracy"].idxmin()]
         if worst["accuracy"] >= 0.995:
             return "No shift that the model can read is forecast to break it"
-        return f"Accuracy is forecast to be lowest, {worst['accuracy']:.0%}, at {worst['shift']}"
+        return f"The lowest accuracy forecast is {worst['accuracy']:.0%} ({worst['shift']})"
 
     def plot(self) -> go.Figure:
         table = self.table[self.table["readable"]]

@@ -1,6 +1,7 @@
 """What each attention head does: match its pattern to an ideal one, then test the match by intervention."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -34,7 +35,8 @@ def head_roles(subject: Subject) -> pd.DataFrame:
     if not sites:
         return pd.DataFrame(columns=COLUMNS)
     model, length = subject.model, min(subject.task.length, _LONGEST)
-    passes: float = len(sites) * model.cfg.n_heads * 1.5  # type: ignore[union-attr, operator, assignment]
+    cfg: Any = model.cfg
+    passes = 1.5 * len(sites) * cfg.n_heads
     symbols = subject.draw(subject.rows(0.2, length * passes, least=4, most=48), stream=3, length=length)
     batch = subject.task.label(symbols).to(subject.device)
     tokens, targets, events = batch.tokens, batch.targets, _events(subject, symbols)

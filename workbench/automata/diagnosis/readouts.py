@@ -62,7 +62,7 @@ def _labels(subject: Subject, symbols: Sequences, views: dict[str, Classes]) -> 
         levels = None
     if levels is not None and levels.shape[-1] > 1:
         for level in range(min(levels.shape[-1], _MOST_FACTORS)):
-            labels[f"cascade level {level + 1}"] = torch.tensor(levels[..., level])
+            labels[f"cascade level {level}"] = torch.tensor(levels[..., level])
     return labels
 
 

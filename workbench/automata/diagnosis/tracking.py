@@ -50,7 +50,7 @@ class Record:
         truth, symbols = classes[self.truth], self.symbols.numpy()
         places = np.broadcast_to(np.arange(truth.shape[1]), truth.shape)
         keys = [places, symbols, places * (symbols.max() + 1) + symbols]
-        return max((_commonest(key, truth) for key in keys), key=lambda guess: (guess == truth).sum())
+        return max((_held_out_guesses(key, truth) for key in keys), key=lambda guess: (guess == truth).sum())
 
     def skill(self, classes: Classes) -> float:
         """1 less the model's errors over those of guessing. NaN where guessing hardly errs at all."""
@@ -65,15 +65,19 @@ class Record:
         return self.skill(classes) >= LEARNED_SKILL and bool((2 * right >= seen)[seen >= _SEEN_ENOUGH].all())
 
 
-def _commonest(keys: Grid, truth: Grid) -> Grid:
-    guesses, width, half = np.empty_like(truth), truth.max() + 1, len(truth) // 2
-    for fit, use in (slice(half), slice(half, None)), (slice(half, None), slice(half)):
-        cells, counts = np.unique(keys[fit] * width + truth[fit], return_counts=True)
-        cells = cells[counts.argsort()]
-        best = np.zeros(keys.max() + 1, dtype=truth.dtype)
-        best[cells // width] = cells % width
-        guesses[use] = best[keys[use]]
-    return guesses
+def commonest(keys: np.ndarray, values: np.ndarray, default: np.ndarray) -> Int[np.ndarray, " key"]:
+    """The value that each key has most often, or `default[key]` for a key that never occurs."""
+    width, best = values.max(initial=0) + 1, default.copy()
+    cells, counts = np.unique(keys * width + values, return_counts=True)
+    cells = cells[counts.argsort()]
+    best[cells // width] = cells % width
+    return best
+
+
+def _held_out_guesses(keys: Grid, truth: Grid) -> Grid:
+    half, unseen = len(truth) // 2, np.zeros(keys.max() + 1, dtype=truth.dtype)
+    folds = (slice(half, None), slice(half)), (slice(half), slice(half, None))
+    return np.concatenate([commonest(keys[fit], truth[fit], unseen)[keys[use]] for fit, use in folds])
 
 
 def find_quotient(record: Record, automaton: Automaton) -> Classes | None:

@@ -1,6 +1,7 @@
 """The report's sections on diagnosis: its calibration, the shipped models, the forecast, and a user's run."""
 
 from functools import cache
+from typing import NamedTuple, cast
 
 import numpy as np
 import pandas as pd
@@ -19,21 +20,16 @@ from workbench.automata.experiments.recorded import answered, recorded
 from workbench.automata.task import Simulation
 from workbench.errors import InputError
 from workbench.findings import Check, Figure, Finding, Listing, Section, Table
-from workbench.training.runs import Run, load_run
+from workbench.training.runs import load_run
 
 SHIPPED = (
-    "parity-100",
-    "grid9-100",
-    "flipflop-100",
-    "d8-32",
-    "a5-16",
-    "s3-stuck",
-    "parity-gru",
-    "parity-scratchpad",
-)
+    "parity-100", "grid9-100", "flipflop-100", "d8-32", "a5-16", "s3-stuck",
+    "parity-gru", "parity-scratchpad",
+)  # fmt: skip
 CAPTIONS = {
     "prefixes": "Two inputs differ only in their opening. The stream at a prefix of positions is copied "
-    "from one into the other, and the line is the shortest prefix that brings the last answer with it.",
+    "from one into the other, and the line is the shortest prefix that brings the last answer with it. "
+    "The window is the inputs' length, a power of two.",
     "middle": "One position is copied, at every layer, from an input with the same symbol there but "
     "another state.",
     "accuracy": "Dotted lines are the best guess from the position and the latest symbol alone.",
@@ -41,7 +37,8 @@ CAPTIONS = {
     "score and the majority class, and dark blue is perfect.",
     "heads": "A head's role is the ideal pattern nearest to its own. The role is confirmed if ablating the "
     "head hurts, and that pattern can stand in for it.",
-    "forecast": "Extrapolated from errors and near misses on the training distribution alone.",
+    "forecast": "Other probabilities are extrapolated from errors and near misses on the training "
+    "distribution. Longer inputs, where the model can read them, follow a rule for its mechanism.",
 }
 _SHOWN = [
     ("s3-stuck", "accuracy"),
@@ -50,31 +47,35 @@ _SHOWN = [
     ("parity-100", "forecast"),
 ]
 _EFFORT, _LEARNED = 0.25, 0.9
+_AUDIT = ["accuracy", "skewed_accuracy", "skewed_forecast", "forecast_error", "unchanged_error"]
+
+
+class _Shipped(NamedTuple):
+    subject: Subject
+    found: Diagnosis
+    n_layers: int
+    accuracy: float | None
 
 
 @cache
-def _shipped() -> tuple[dict[str, Run], dict[str, Simulation], dict[str, Diagnosis]]:
-    runs = {name: load_run(name, Simulation) for name in SHIPPED}
-    tasks = {name: Simulation(**dict(run.task)) for name, run in runs.items()}
-    return runs, tasks, {name: diagnose(run.model, tasks[name], effort=_EFFORT) for name, run in runs.items()}
+def _shipped(name: str) -> _Shipped:
+    run = load_run(name, Simulation)
+    subject = Subject(run.model, cast(Simulation, run.task), effort=_EFFORT)
+    found = diagnose(run.model, subject.task, effort=_EFFORT)
+    return _Shipped(subject, found, run.record.model["n_layers"], run.record.accuracy)
 
 
-def _shipped_audits() -> pd.DataFrame:
-    runs, tasks, found = _shipped()
-    # The forecast was designed on four trained models, and a5-16 is one of them.
-    rows = [
-        {"sweep": "shipped", "run": name, "accuracy": d.accuracy, "mechanism": d.mechanism}
-        | audit(Subject(runs[name].model, tasks[name], effort=_EFFORT), d.forecast, d.accuracy)
-        for name, d in found.items()
-        if name != "a5-16" and d.mechanism != "sequential"
-    ]
-    return pd.DataFrame(rows)
+def _shipped_audit(name: str) -> dict[str, object]:
+    subject, found, *_ = _shipped(name)
+    row = {"sweep": "shipped", "run": name, "accuracy": found.accuracy, "mechanism": found.mechanism}
+    return row if found.mechanism == "sequential" else row | audit(subject, found.forecast, found.accuracy)
 
 
 def diagnosis_section() -> Section:
     known, command = read_calibration()
     right = known["diagnosis"] == known["truth"]
-    runs, tasks, found = _shipped()
+    misnamed = ~right & known["diagnosis"].ne("undetermined")
+    found = {name: _shipped(name).found for name in SHIPPED}
     spans = pd.concat(
         [d.parts.assign(run=name) for name, d in found.items() if d.parts["leaps"].notna().any()]
     )
@@ -82,7 +83,7 @@ def diagnosis_section() -> Section:
         "Which shortcut did it learn?",
         (
             "Take two inputs that differ only in their first symbols, and follow the difference through "
-            "the network by patching. If one layer carries it across the whole input, the shortcut is "
+            "the network by patching. If one layer carries it across most of the input, the shortcut is "
             "`flat`. If its reach grows with depth, it is a `scan`. If a single middle position decides "
             "all later answers, the model is `sequential`. Before that, its errors show whether it tracks "
             "only a `quotient` of the state.",
@@ -91,13 +92,7 @@ def diagnosis_section() -> Section:
                 (
                     Check("Models", len(known), "≥", 40, ".0f"),
                     Check("Named rightly", right.mean(), "≥", 0.95),
-                    Check(
-                        "Given a wrong name",
-                        (~right & known["diagnosis"].ne("undetermined")).sum(),
-                        "≤",
-                        0,
-                        ".0f",
-                    ),
+                    Check("Given a wrong name", misnamed.sum(), "≤", 0, ".0f"),
                 ),
                 ours=True,
             ),
@@ -111,7 +106,7 @@ def diagnosis_section() -> Section:
             ),
             Table(
                 "shipped-diagnoses",
-                pd.DataFrame([_row(name, runs[name], tasks[name], found[name]) for name in SHIPPED]),
+                pd.DataFrame(map(_row, SHIPPED)),
                 "The shipped models. L* learns an automaton from a model's answers to short inputs, and "
                 "agreement is the share of its answers at full length that this gives too. The last column "
                 "is the length of the shortest input on which it or a search found a wrong one.",
@@ -125,43 +120,12 @@ def diagnosis_section() -> Section:
 def forecast_section() -> Section:
     sweeps = {question: recorded(question) for question in answered()}
     runs = pd.concat([table.assign(sweep=question) for question, (_, table) in sweeps.items()])
-    runs = pd.concat([runs, _shipped_audits()])
+    # The forecast was designed on four trained models, and a5-16 is one of them.
+    runs = pd.concat([runs, pd.DataFrame(_shipped_audit(name) for name in SHIPPED if name != "a5-16")])
     # Step-by-step models hardly ever fail, and forecasting that would flatter the method.
     runs = runs[(runs["accuracy"] >= _LEARNED) & (runs["mechanism"] != "sequential")]
-    runs = runs[
-        [
-            "sweep",
-            "run",
-            "accuracy",
-            "skewed_accuracy",
-            "skewed_forecast",
-            "forecast_error",
-            "unchanged_error",
-        ]
-    ]
+    runs = runs[["sweep", "run", *_AUDIT]].dropna()
     error, unchanged = runs[["forecast_error", "unchanged_error"]].mean()
-    figure, ends = go.Figure(), [runs[["skewed_accuracy", "skewed_forecast"]].min(axis=None) - 0.02, 1]
-    figure.add_scatter(
-        x=ends, y=ends, mode="lines", name="perfect", line={"dash": "dash", "color": theme.GREY}
-    )
-    for column, name, colour in (
-        ("accuracy", "expecting no change", "control"),
-        ("skewed_forecast", "forecast", "forecast"),
-    ):
-        marker = {"color": theme.colour(colour), "size": 7, "opacity": 0.75}
-        figure.add_scatter(
-            x=runs["skewed_accuracy"],
-            y=runs[column],
-            mode="markers",
-            name=name,
-            marker=marker,
-            text=runs["run"],
-        )
-    figure.update_xaxes(tickformat=".0%").update_yaxes(tickformat=".0%").update_layout(legend=LEGEND_BELOW)
-    title = (
-        f"The forecast is off by {100 * error:.1f} points on average, and expecting no change by "
-        f"{100 * unchanged:.1f}"
-    )
     return Section(
         "Forecasting failure",
         (
@@ -179,12 +143,13 @@ def forecast_section() -> Section:
             ),
             Figure(
                 "forecast-audit",
-                theme.style(figure, title, "accuracy under the shifts", "expected accuracy"),
+                _forecasts(runs, error, unchanged),
                 runs,
                 "Every run of the sweeps below, and every shipped one but `a5-16`, that reached "
                 f"{_LEARNED:.0%} and is not sequential. A point is the mean over shifts that give one "
                 "symbol a probability of 0.05, 0.25, 0.75 or 0.95. The errors in the title are taken shift "
-                "by shift. None of these runs was used to design the forecast.",
+                "by shift. None of these runs was used to design the forecast. The shipped runs' points "
+                "were computed for this report.",
                 " && ".join(str(sweep.command) for sweep, _ in sweeps.values()),
             ),
         ),
@@ -207,19 +172,38 @@ def _figure(found: Diagnosis, view: str, name: str = "") -> Figure:
     return Figure(f"{name}-{view}".strip("-"), found.plot(view), found.views()[view], caption)
 
 
-def _row(name: str, run: Run, task: Simulation, found: Diagnosis) -> dict[str, object]:
-    extracted = extract(run.model, task, rounds=2, effort=_EFFORT / 2)
+def _row(name: str) -> dict[str, object]:
+    subject, found, n_layers, accuracy = _shipped(name)
+    extracted = extract(subject.model, subject.task, rounds=2, effort=_EFFORT / 2)
     roles = found.heads.loc[found.heads["confirmed"].astype(bool), "role"].unique()
     return {
         "run": name,
-        "layers": run.record.model["n_layers"],
-        "accuracy": f"{run.record.accuracy:.1%}",
+        "layers": n_layers,
+        "accuracy": f"{accuracy:.1%}",
         "diagnosis": found.mechanism,
         "confirmed heads": ", ".join(roles) or "none",
         "L* states": f"{extracted.automaton.n_states}{' (the target)' * extracted.equivalent}",
         "agreement": f"{extracted.agreement:.0%}",
         "shortest failure": len(extracted.counterexample or ()) or "none found",
     }
+
+
+def _forecasts(runs: pd.DataFrame, error: float, unchanged: float) -> go.Figure:
+    ends = [runs[["skewed_accuracy", "skewed_forecast"]].min(axis=None) - 0.02, 1]
+    line = {"dash": "dash", "color": theme.GREY}
+    figure = go.Figure(go.Scatter(x=ends, y=ends, mode="lines", name="perfect", line=line))
+    points = {"x": runs["skewed_accuracy"], "text": runs["run"], "mode": "markers", "opacity": 0.75}
+    for column, name, colour in (
+        ("accuracy", "expecting no change", "control"),
+        ("skewed_forecast", "forecast", "forecast"),
+    ):
+        figure.add_scatter(y=runs[column], name=name, marker_color=theme.colour(colour), **points)
+    figure.update_xaxes(tickformat=".0%").update_yaxes(tickformat=".0%").update_layout(legend=LEGEND_BELOW)
+    title = (
+        f"The forecast is off by {100 * error:.1f} points on average, and expecting no change by "
+        f"{100 * unchanged:.1f}"
+    )
+    return theme.style(figure, title, "accuracy under the shifts", "expected accuracy")
 
 
 def _confusion(known: pd.DataFrame) -> go.Figure:
@@ -253,8 +237,8 @@ def _spans(parts: pd.DataFrame) -> go.Figure:
     figure.update_xaxes(dtick=1).update_yaxes(**SHARE_AXIS).update_layout(legend=LEGEND_BELOW)
     leaping = parts.groupby("run")["mechanism"].agg(lambda means: "flat" in set(means)).sum()
     title = (
-        f"In {leaping} of {len(names)} trained transformers, one layer carries a difference across the "
-        "whole input"
+        f"In {leaping} of {len(names)} trained transformers, one layer carries a difference across "
+        "most of the window"
     )
     figure.update_annotations(font_size=13)
     return theme.style(figure, title, "layers passed", "shortest restoring prefix / window")

@@ -26,7 +26,7 @@ def algebra_section() -> Section:
         {
             "automaton": algebra.automaton.name,
             "states": algebra.automaton.n_states,
-            "tokens": algebra.automaton.n_symbols,
+            "symbols": algebra.automaton.n_symbols,
             "semigroup": len(algebra.semigroup),
             "idempotents": len(algebra.semigroup.idempotents),
             "largest subgroup": algebra.subgroups[-1].name,

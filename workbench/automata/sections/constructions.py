@@ -162,12 +162,12 @@ def _reading(automaton: Automaton) -> tuple[Finding, Figure]:
         control = {"color": colour, "dash": "dot", "width": 1}
         figure.add_scatter(x=rows.layer, y=rows.shuffled, mode="lines", line=control, showlegend=False)
     figure.update_yaxes(tickformat=".0%", range=[0, 1.05]).update_xaxes(dtick=1)
-    own = table[table.layer == 2 * table.level].score.min()
+    own = table[table.layer >= 2 * table.level].score.min()
     title = f"Each level of S4 is read at {own:.0%} from its own layer on"
     theme.style(figure, title, "after layer", "held-out probe accuracy")
     earlier = table[table.layer < 2 * table.level]
     checks = (
-        Check("Lowest probe accuracy at a level's own layer", own, "≥", 0.999),
+        Check("Lowest probe accuracy from a level's own layer on", own, "≥", 0.999),
         Check(
             "Largest lead over shuffled labels before it", (earlier.score - earlier.shuffled).max(), "≤", 0.1
         ),
