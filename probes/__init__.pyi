@@ -9,7 +9,7 @@ from .causal.ablation import ablate, ablate_heads
 from .causal.effects import Effect
 from .causal.erasure import erase, fit_eraser
 from .causal.patching import Patching, patch, patch_sweep
-from .causal.subspaces import random_subspace, steer, swap_subspace
+from .causal.subspaces import steer, swap_subspace
 from .hooks.sites import edit, list_sites
 from .linear.estimator import ProbeClassifier, ProbeRegressor
 from .linear.probing import linear_probe, probe_all
@@ -58,7 +58,6 @@ __all__ = [
     "patch_sweep",
     "probe_all",
     "qk_table",
-    "random_subspace",
     "role_attention",
     "steer",
     "swap_subspace",

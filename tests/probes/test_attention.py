@@ -26,6 +26,8 @@ def test_role_attention_is_the_mean_over_real_queries(subject, tokens):
     for row in table.itertuples():
         shares = (pattern[:, row.head] * (tokens == int(row.role))[:, None]).sum(-1)
         assert row.attention == pytest.approx(shares[mask].mean().item(), abs=1e-6)
+        n_seen = (tokens == int(row.role)).cumsum(1)
+        assert row.per_token == pytest.approx((shares[mask].sum() / n_seen[mask].sum()).item(), abs=1e-6)
 
 
 @pytest.mark.parametrize("causal", [True, False])
@@ -85,6 +87,12 @@ def test_hiding_a_role_equals_masking_its_scores(subjects, tokens):
             expected = torch.nn.functional.cross_entropy(subject.logits(tokens).mT, tokens)
         assert effect["b"] == pytest.approx(expected.item(), abs=1e-5)
         assert abs(effect["b"] - effect["intact"]) > 1e-4
+
+
+def test_a_pattern_is_drawn_with_a_row_per_query(copier, copy_task):
+    found = probes.attention_pattern(copier, copy_task[0][0, :3], PATTERN, list("abc"))
+    assert_close(torch.tensor(found.plot().data[0].z), torch.tensor([[1.0, 0, 0]] * 3))
+    assert "'a' (position 0)" in found.summary()
 
 
 def test_a_bidirectional_pattern_is_drawn_whole(transformer, tokens):

@@ -2,6 +2,7 @@ import itertools
 
 import pytest
 import torch
+from torch import nn
 from torch.testing import assert_close
 
 import probes
@@ -125,6 +126,12 @@ def test_sweeps_find_the_planted_path(copier, copy_task):
     assert_close(probes.patch_sweep(copier, *copy_task, Z, by="head").recovery, torch.tensor([[1.0, 0]]))
 
 
+def test_a_sweep_scores_the_logit_difference_and_names_the_shortest_prefix(copier, copy_task):
+    found = probes.patch_sweep(copier, *copy_task, [PRE, POST], by="prefix")
+    assert (found.base.mean(), found.source.mean()) == pytest.approx((-5, 5))
+    assert found.summary().endswith(": 1, 16")
+
+
 @pytest.mark.parametrize("method", ["zero", "mean", "resample"])
 def test_ablation_finds_the_planted_head(copier, copy_task, method):
     effect = probes.ablate_heads(copier, copy_task[0], method=method, batch_size=64)
@@ -159,6 +166,8 @@ def test_padding_stays_out_of_the_mean_and_the_score(copier):
     tokens = torch.tensor([[1, 0], [1, 0], [2, 0], [2, 0], [2, 0]])
     effect = probes.ablate(copier, tokens, Z, positions=1, mask=torch.tensor([[1, 1]] * 2 + [[1, 0]] * 3))
     assert effect["edited"] == 1
+    # The two real tokens there are alike, so their mean changes nothing.
+    assert effect.table.edit_size.max() < 1e-6
 
 
 def test_swapping_the_planted_subspace_moves_the_answer_and_others_do_not(copier, copy_task):
@@ -174,6 +183,32 @@ def test_steering_has_a_control_of_equal_size(copier, copy_task):
     effect = probes.steer(copier, tokens, POST, 1.5 * torch.eye(48)[6], torch.full_like(tokens, 2))
     assert effect["edited"] == 1 and effect["random"] == pytest.approx(effect["intact"], abs=0.05)
     assert effect.table.edit_size.tolist() == pytest.approx([0, 1.5 / 48**0.5, 1.5 / 48**0.5])
+
+
+def test_steering_acts_only_at_its_positions(copier, copy_task):
+    tokens = copy_task[0]
+    effect = probes.steer(copier, tokens, POST, 1.5 * torch.eye(48)[6], positions=[3])
+    assert effect.predictions["edited"].equal(tokens[:, :1].where(torch.arange(16) != 3, 2))
+
+
+def test_a_random_subspace_has_the_rank_of_the_real_one():
+    # In white noise, an edit's mean square is its share of the dimensions; twice that for a swap.
+    model, (base, source) = (
+        nn.Sequential(nn.Identity()),
+        torch.randn(2, 400, 10, 16, generator=torch.manual_seed(0)),
+    )
+    swapped = probes.swap_subspace(model, base, source, "0", torch.eye(16)[:3])
+    erased = probes.erase(model, base, "0", base[..., :3])
+    assert (swapped.table.edit_size**2).tolist() == pytest.approx([0, 6 / 16, 6 / 16], rel=0.08)
+    assert (erased.table.edit_size**2).tolist() == pytest.approx([0, 3 / 16, 3 / 16], rel=0.08)
+
+
+def test_an_eraser_is_fitted_on_the_sequences_that_are_not_scored():
+    # The label is in dimensions 2 and 3 of the fitted sequences, and in 0 and 1 of the others.
+    labels, held_out = torch.arange(400).view(40, 10) % 2, torch.arange(40) < 20
+    x = torch.eye(4)[labels + 2 * ~held_out[:, None]]
+    effect = probes.erase(nn.Sequential(nn.Identity()), x, "0", labels, labels, held_out=held_out)
+    assert effect["edited"] == 1 and effect.table.edit_size[1] < 1e-4
 
 
 @pytest.mark.parametrize("n_classes", [3, 120])

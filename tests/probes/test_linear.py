@@ -183,6 +183,13 @@ def test_intervals_cover_the_truth_whether_or_not_a_sequences_tokens_agree(share
     assert 0.92 < np.mean([low <= 0.8 <= high for _, low, high in found]) < 0.98
 
 
+def test_the_interval_of_a_ratio_covers_the_truth():
+    generator = np.random.default_rng(0)
+    sizes = generator.integers(1, 20, (1000, 100))
+    found = map(intervals.ratio, sizes * generator.normal(3, 1, sizes.shape), sizes)
+    assert 0.92 < np.mean([low <= 3 <= high for _, low, high in found]) < 0.98
+
+
 def test_an_untrained_copy_keeps_the_scale_and_loses_the_mechanism(copier, copy_task):
     tokens, twin = copy_task[0], probes.untrained_copy(copier)
     accuracies = [(m(tokens)[:, -1].argmax(-1) == tokens[:, 0]).float().mean() for m in (copier, twin)]

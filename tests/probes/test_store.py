@@ -82,6 +82,15 @@ def test_an_unknown_model_is_cached_only_under_a_key(tokens, store):
     assert probes.capture(model, tokens, "0", store=store, key="a")["0"].eq(1).all()
 
 
+def test_every_keyword_input_is_part_of_the_key(subjects, tokens, store):
+    model, site = subjects("gpt2-sdpa").model, "transformer.h.0"
+    first, second = (
+        probes.capture(model, {"input_ids": tokens, "position_ids": tokens + shift}, site, store=store)[site]
+        for shift in (0, 1)
+    )
+    assert not torch.allclose(first, second)
+
+
 def test_a_model_with_the_users_hooks_is_not_cached(subject, tokens, store):
     site = subject.stream.format(1)
     plain = probes.capture(subject.model, tokens, site, store=store, key="given")[site]
