@@ -1,6 +1,5 @@
 from .checkpoints import development
 from .construction import construct
-from .diagnosis import diagnose
 from .instruments.attention import attention_profile, sequence_attention
 from .instruments.bias import bias_tokens
 from .instruments.regions import region_code
@@ -13,7 +12,6 @@ __all__ = [
     "bias_tokens",
     "construct",
     "development",
-    "diagnose",
     "region_code",
     "role_values",
     "sequence_attention",

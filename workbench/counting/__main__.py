@@ -18,9 +18,10 @@ def main(arguments: list[str]) -> None:
     parser.add_device()
     given = parser.parse_args(arguments)
 
+    import pandas as pd
     from tqdm.auto import tqdm
 
-    from workbench.counting.audit import Audit
+    from workbench.counting.audit import audit_run
     from workbench.counting.checkpoints import development
     from workbench.counting.recorded import Recorded
     from workbench.counting.task import Counting
@@ -39,10 +40,9 @@ def main(arguments: list[str]) -> None:
         if not folders:
             raise InputError(f"{given.folder} holds no finished run")
         runs = (load_run(folder, Counting, given.device) for folder in tqdm(folders, unit="model"))
-        table = Audit.of(runs).table
-    Recorded(table, shlex.join(["python", "-m", "workbench.counting", *arguments]), trained_by).write(
-        given.out
-    )
+        table = pd.concat(map(audit_run, runs), ignore_index=True)
+    command = shlex.join(["python", "-m", "workbench.counting", *arguments])
+    Recorded(table, command, trained_by).write(given.out)
     print(f"{given.out}: {len(table)} rows")
 
 

@@ -1,6 +1,5 @@
 """Audit the diagnosis on many trained models: forecast first, then measure."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 import pandas as pd
@@ -10,20 +9,18 @@ from plotly.subplots import make_subplots
 import probes
 from probes import theme
 from workbench.counting.diagnosis import diagnose
-from workbench.counting.reading import checked
-from workbench.counting.task import Counting
+from workbench.counting.reading import model_and_task
 from workbench.task import accuracy
 from workbench.training.runs import Run
 
 DEVELOPMENT, HELD_OUT = "development", "held out"
 LEAST_ACCURACY, LARGE_LOSS = 0.9, 0.2
-MAIN_SHIFTS = ("fewer_regions", "shorter", "longer")
 
 
 def audit_run(run: Run) -> pd.DataFrame:
     """A row per shift. Odd seeds are held out, and a model under 90% gets one row with no forecast."""
-    task = Counting(**dict(run.task))
-    model = checked(run.model, task)
+    model, task = model_and_task(run)
+    score = accuracy(model, task)
     facts = {
         "run": run.name,
         "seed": run.record.seed,
@@ -31,9 +28,9 @@ def audit_run(run: Run) -> pd.DataFrame:
         "bos": task.bos,
         "positions": model.cfg.positions,
         "decoder_d_mlp": model.cfg.decoder_d_mlp,
-        "accuracy": accuracy(model, task),
+        "accuracy": score,
     }
-    if facts["accuracy"] < LEAST_ACCURACY:  # type: ignore[operator]
+    if score < LEAST_ACCURACY:
         return pd.DataFrame([facts])
     diagnosis = diagnose(model, task)
     shares = diagnosis.bias.table.groupby("token").share.mean()
@@ -51,10 +48,6 @@ class Audit(probes.Result):
     """A row per model and shift. The scores are of the held-out half, undetermined models included."""
 
     table: pd.DataFrame
-
-    @staticmethod
-    def of(runs: Iterable[Run]) -> "Audit":
-        return Audit(pd.concat(map(audit_run, runs), ignore_index=True))
 
     @property
     def models(self) -> pd.DataFrame:
@@ -88,9 +81,6 @@ class Audit(probes.Result):
         means = groups[["agreement", "agreement_without_drift", "measured", "error", "baseline_error"]].mean()
         return means.assign(models=groups.size(), wrong_matched=groups.matched.sum() / groups.wrong.sum())
 
-    def mean(self, column: str, shifts: Iterable[str] = MAIN_SHIFTS) -> float:
-        return float(self.by_shift[column].reindex(list(shifts)).mean())
-
     def summary(self) -> str:
         errors = self.by_shift.mean()
         return (
@@ -107,10 +97,8 @@ class Audit(probes.Result):
             2, 3, subplot_titles=titles, shared_yaxes=True, vertical_spacing=0.17, horizontal_spacing=0.04
         )
         for number, name in enumerate(shifts):
-            rows, panel = (
-                self.held_out[self.held_out["shift"] == name],
-                {"row": number // 3 + 1, "col": number % 3 + 1},
-            )
+            rows = self.held_out[self.held_out["shift"] == name]
+            panel = {"row": number // 3 + 1, "col": number % 3 + 1}
             line = {"color": theme.LIGHT_GREY, "width": 1}
             figure.add_scatter(x=[0, 1], y=[0, 1], mode="lines", line=line, showlegend=False, **panel)
             for column, label, marker in (

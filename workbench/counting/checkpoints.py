@@ -10,7 +10,7 @@ from probes import theme
 from workbench.counting.instruments.attention import attention_profile
 from workbench.counting.instruments.bias import bias_tokens
 from workbench.counting.instruments.regions import move_region_code
-from workbench.counting.reading import checked, draw, memory_site, record, regions_of_ones
+from workbench.counting.reading import checked, draw, memory_site, model_and_task, record, regions_of_ones
 from workbench.counting.task import Counting
 from workbench.errors import InputError
 from workbench.models.encoder_decoder import EncoderDecoder
@@ -24,6 +24,7 @@ MEASURES = {
     "bias": "bias tokens matter",
     "accuracy": "accuracy",
 }
+_LEAST_RISE = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,19 +40,25 @@ class Development(probes.Result):
 
     @property
     def onsets(self) -> dict[str, int]:
-        """For each measure, the step from which it stays over half way from its first value to its last."""
+        """For each measure, the step from which it stays over half way from its first value to its last.
+
+        A measure that rises by less than 10 points has none.
+        """
         steps = {}
         for name in MEASURES:
             values = self.table[name]
-            passed = values >= (values.iloc[0] + values.iloc[-1]) / 2
-            steps[name] = int(self.table.step[passed[::-1].cummin()[::-1].idxmax()])
+            first, last = values.iloc[0], values.iloc[-1]
+            if last - first >= _LEAST_RISE:
+                stays = (values >= (first + last) / 2)[::-1].cummin()[::-1]
+                steps[name] = int(self.table.step[stays.idxmax()])
         return steps
 
     def summary(self) -> str:
-        steps = self.onsets
+        when = dict.fromkeys(MEASURES, "no more than at first")
+        when |= {name: f"from step {step}" for name, step in self.onsets.items()}
         return (
-            f"The regions separate by step {steps['separation']}, the decoder focuses by step "
-            f"{steps['focus']}, and the final bias tokens matter from step {steps['bias']}"
+            f"The regions separate {when['separation']}, the decoder focuses {when['focus']}, counts follow "
+            f"the code {when['followed']}, and the final bias tokens matter {when['bias']}"
         )
 
     def plot(self) -> go.Figure:
@@ -67,16 +74,16 @@ class Development(probes.Result):
             mode="lines",
             line=line,
         )
-        figure.update_xaxes(type="log", dtick="D2").update_yaxes(tickformat=".0%")
+        figure.update_xaxes(type="log", dtick=1).update_yaxes(tickformat=".0%")
         return theme.style(figure, self.summary(), "training step", "share")
 
 
 def development(run: Run, n: int = 256) -> Development:
     """Measure each checkpoint of a run that was trained with `--checkpoints`."""
-    task, models = Counting(**dict(run.task)), run.checkpoints()
+    (trained, task), models = model_and_task(run), run.checkpoints()
     if not models:
         raise InputError(f"{run.name} has no checkpoints: train it with --checkpoints 24")
-    final = bias_tokens(run.model, task).table.sort_values("share").groupby("region").token.last()
+    final = bias_tokens(trained, task).table.sort_values("share").groupby("region").token.last()
     lengths, rows = run.metrics.set_index("step").length, []
     for step, model in sorted(models.items()):
         current = task.vary(length=int(lengths[step]))

@@ -8,17 +8,15 @@ from torch import Tensor, nn
 from workbench.counting.construction import construct
 from workbench.counting.reading import checked, decode, draw, memory_site, record, regions_of_ones, share
 from workbench.counting.task import Counting
-from workbench.task import answers
 
 
 def solves_given_regions(task: Counting, n: int = 128) -> float:
     """Proposition 1: the accuracy of the constructed decoder alone, on true regions and token types."""
     model, batch = construct(task, device="cpu"), draw(task, n, 0)
     memory = torch.zeros(*batch.tokens.shape, model.cfg.d_model, dtype=torch.float64)
-    memory[..., model.encoder.subspaces["token"]] = nn.functional.one_hot(
-        batch.tokens, len(task.vocab)
-    ).double()
-    memory[..., model.encoder.subspaces["region"]] = _true_code(task, batch.tokens)
+    where = model.encoder.subspaces
+    memory[..., where["token"]] = nn.functional.one_hot(batch.tokens, len(task.vocab)).double()
+    memory[..., where["region"]] = _true_code(task, batch.tokens)
     return share((decode(model, memory) == batch.targets)[:, : task.regions])
 
 
@@ -45,7 +43,6 @@ def under_shuffling(model: nn.Module, task: Counting, n: int = 512, seed: int = 
     shuffled = task.label(layout.masked_scatter(is_bit, bits.gather(1, order)))
     before, after = (model(one.tokens)[:, : task.regions].cpu() for one in (batch, shuffled))
     return {
-        "accuracy": share((answers(model, task, batch) == batch.targets)[:, : task.regions]),
         "counts_changed": share((batch.targets != shuffled.targets)[:, : task.regions]),
         "answers_changed": share(before.argmax(-1) != after.argmax(-1)),
         "largest_probability_change": float((before.softmax(-1) - after.softmax(-1)).abs().max()),

@@ -1,6 +1,7 @@
 """What the instruments share: the sites they read, the sequences they draw, and the parts tokens play."""
 
 from collections.abc import Iterable
+from typing import cast
 
 import torch
 from jaxtyping import Float, Int
@@ -10,14 +11,17 @@ import probes
 from workbench.counting.task import ONE, Counting, regions_of
 from workbench.errors import InputError
 from workbench.models.encoder_decoder import EncoderDecoder
-from workbench.task import UNSCORED, Batch
+from workbench.task import UNSCORED, Batch, Task
+from workbench.training.runs import Run
 
+ENCODER_SCORES = "encoder.blocks.0.attn.hook_attn_scores"
 ENCODER_PATTERN = "encoder.blocks.0.attn.hook_pattern"
+DECODER_SCORES = "decoder.blocks.0.attn.hook_attn_scores"
 DECODER_PATTERN = "decoder.blocks.0.attn.hook_pattern"
 MAX_LENGTH = 4096
 
 
-def checked(model: nn.Module, task: Counting) -> EncoderDecoder:
+def checked(model: nn.Module, task: Task) -> EncoderDecoder:
     """The model, if it is an encoder-decoder whose inputs and outputs are those of the task."""
     if not isinstance(task, Counting):
         raise InputError(f"the counting instruments need a Counting task, not {type(task).__name__}")
@@ -34,6 +38,10 @@ def checked(model: nn.Module, task: Counting) -> EncoderDecoder:
     if not all(weight.isfinite().all() for weight in model.parameters()):
         raise InputError("the model's weights hold NaN or infinity")
     return model
+
+
+def model_and_task(run: Run) -> tuple[EncoderDecoder, Counting]:
+    return checked(run.model, run.task), cast(Counting, run.task)
 
 
 def draw(task: Counting, n: int, seed: int) -> Batch:

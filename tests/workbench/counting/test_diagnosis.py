@@ -5,8 +5,8 @@ import torch
 
 import probes
 import workbench as wb
-from workbench.counting import Counting, construct, diagnose
-from workbench.counting.diagnosis import measure
+from workbench.counting import Counting, construct
+from workbench.counting.diagnosis import diagnose, measure
 from workbench.counting.diagnosis.drift import ScoreTable
 from workbench.counting.diagnosis.forecast import standard_shifts
 from workbench.counting.reading import ENCODER_PATTERN, record
@@ -96,7 +96,6 @@ def test_the_model_sees_only_its_own_distribution_and_predict_never_runs_it(task
         weight.data.zero_()
     for part in (model.encoder, model.encoder.blocks[0].attn, model.decoder.blocks[0].attn):
         monkeypatch.delattr(type(part), "forward")
-    monkeypatch.delattr(type(model.encoder.blocks[0].attn), "by_token_type")
     assert torch.equal(diagnosis.predict(shifted), expected)
 
 

@@ -4,7 +4,6 @@ import torch
 import workbench as wb
 from workbench import counting
 from workbench.counting import Counting, construct
-from workbench.counting.instruments.regions import RANDOM
 from workbench.models.affine import concat
 from workbench.models.builder import Builder
 
@@ -38,13 +37,14 @@ def test_a_count_that_the_encoder_writes_into_a_bracket_is_no_bias():
     found = counting.bias_tokens(model, task)
     assert found.dominant is None
     assert found.indirect.keys() == {1}
+    assert "does not need the counted ones" in found.summary()
     assert found.in_words().startswith("region 1 bypasses the counted ones, and reads the count from `")
 
 
 def test_counts_follow_a_planted_region_code(task):
     code = counting.region_code(construct(task), task, 256)
     assert (code.probe.accuracy, code.followed) == (1, 1)
-    assert code.outcome(RANDOM, "followed") < 0.02
+    assert code.control < 0.02
     assert code.probe.controls["position_only"] < 0.8
 
 

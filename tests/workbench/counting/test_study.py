@@ -61,7 +61,7 @@ def test_the_audit_command_records_a_planted_failure(task, untrained, tmp_path):
     assert recorded.trained_by == "the sweep's command"
     assert recorded.command.startswith("python -m workbench.counting audit ")
     assert (len(audit.models), audit.held_out.run.nunique(), audit.failing) == (2, 1, 1)
-    assert audit.mean("agreement") == audit.by_shift.wrong_matched["fewer_regions"] == 1
+    assert audit.by_shift.agreement.min() == audit.by_shift.wrong_matched["fewer_regions"] == 1
     assert "off by 0." in audit.plot().layout.title.text
 
 
@@ -77,12 +77,18 @@ def test_development_finds_when_a_planted_mechanism_appears(task, tmp_path, monk
     monkeypatch.setattr(wb.Run, "checkpoints", lambda _: {1: blind, 2: blind, 3: exact})
     found = development(run, 64)
     assert found.table.separation.tolist() == pytest.approx([1, 1, 1])
-    assert [found.onsets[name] for name in ("followed", "focus", "bias", "accuracy")] == [3] * 4
+    assert found.onsets == dict.fromkeys(["followed", "focus", "bias", "accuracy"], 3)
 
 
 def test_an_early_blip_is_no_onset():
     table = pd.DataFrame({"step": [1, 2, 3, 4, 5]} | {name: [0, 0.9, 0.1, 0.8, 1] for name in MEASURES})
     assert set(Development(table).onsets.values()) == {4}
+
+
+def test_a_measure_that_never_rises_has_no_onset():
+    table = pd.DataFrame({"step": [1, 2, 3]} | {name: [0.3, 0.31, 0.29] for name in MEASURES})
+    assert Development(table).onsets == {}
+    assert "step" not in Development(table).summary()
 
 
 def test_the_command_refuses_bad_input_and_overwrites_nothing(tmp_path):
@@ -95,6 +101,8 @@ def test_the_command_refuses_bad_input_and_overwrites_nothing(tmp_path):
         with pytest.raises(wb.InputError, match=cause):
             main(arguments)
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+    with pytest.raises(wb.InputError, match="need a Counting task, not Binding"):
+        development(wb.load("binding-copy"))
 
 
 def test_a_newer_or_damaged_record_gets_one_line(tmp_path):
@@ -115,11 +123,10 @@ def test_a_constructions_page_reproduces_every_finding(task, tmp_path):
     assert "4/3 too high" in render(page, "run").body
 
 
-@pytest.mark.slow
 def test_an_untrained_models_page_reproduces_none(task, untrained, tmp_path):
     page = run_chapter(wb.save_run(untrained, task, tmp_path / "run"))
     assert "undetermined" in page.summary
-    assert "reproduced" not in {finding.verdict for finding in page.findings}
+    assert {finding.verdict for finding in page.findings} == {"not reproduced"}
 
 
 @pytest.mark.slow
@@ -155,7 +162,8 @@ def test_the_grids_verdicts_follow_its_numbers():
     assert verdicts_of_grid(as_published) == ["reproduced", "reproduced"]
     opposite = {(True, "none"): [0.6], (True, "rotary"): [0.1, 0.1, 0.7], (False, "learned"): [0.99]}
     assert verdicts_of_grid(opposite) == ["not reproduced", "not reproduced"]
-    assert verdicts_of_grid({(True, "none"): [1.0]}) == []
+    tied = {(True, "none"): [0.9992], (True, "rotary"): [0.999], (False, "learned"): [0.2]}
+    assert verdicts_of_grid(tied) == ["reproduced", "not reproduced"]
 
 
 def test_the_recorded_audit_is_what_the_diagnosis_gives_today():
@@ -171,8 +179,7 @@ def test_the_chapter_covers_the_source_and_the_main_model_meets_its_targets():
     page = chapter()
     text = render(page, "counting").body
     assert all(f"Proposition {number}:" in text for number in range(1, 5))
-    assert all(f"Finding {number}" in text for number in range(3, 8))
-    assert "Finding 1" in text or "Findings 1 and 2 are not tested" in text
+    assert all(f"Finding {number}" in text for number in range(1, 8))
     verdicts = {finding.claim: finding.verdict for finding in page.findings}
     wanted = ("Proposition", "A formula over role counts", "On the constructions", "The instruments recover")
     assert {verdict for claim, verdict in verdicts.items() if claim.startswith(wanted)} == {"reproduced"}

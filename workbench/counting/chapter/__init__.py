@@ -10,7 +10,7 @@ from workbench.counting.chapter.training import development_section, grid_sectio
 from workbench.counting.diagnosis import Diagnosis, diagnose
 from workbench.counting.instruments.attention import attention_profile, sequence_attention
 from workbench.counting.instruments.regions import region_code
-from workbench.counting.reading import checked
+from workbench.counting.reading import model_and_task
 from workbench.counting.recorded import FOLDER, Recorded
 from workbench.counting.task import Counting
 from workbench.findings import Chapter, Check, Finding, Section
@@ -33,13 +33,13 @@ def chapter() -> Chapter:
     sections = (
         _task_section(run, score, diagnosis),
         *instruments,
-        values_section(checked(linear.model, _task(linear)), _task(linear), LINEAR),
+        values_section(linear),
         forecast_section(diagnosis, verified),
         side_by_side_section([load_run(name, Counting) for name in SIDE_BY_SIDE], audit),
         audit_section(recorded),
         ground_truth_section(),
         bidirectional_section(linear),
-        grid_section(read_sweep(GRID) if GRID.is_dir() else None),
+        grid_section(read_sweep(GRID)),
         development_section(Recorded.read(FOLDER / "development"), LINEAR),
     )
     summary = f"{_summary(score, diagnosis, verified)} {audit.summary()}."
@@ -48,23 +48,18 @@ def chapter() -> Chapter:
 
 def run_chapter(run: Run) -> Chapter:
     diagnosis, verified, instruments = _take_apart(run)
-    values = values_section(checked(run.model, diagnosis.task), diagnosis.task, run.name)
     sections = (
         Section("What the model does", (diagnosis.summary(),)),
         *instruments,
-        values,
+        values_section(run),
         forecast_section(diagnosis, verified),
     )
     summary = _summary(diagnosis.faithfulness.true_count, diagnosis, verified)
     return Chapter("counting", f"Contextual counting: {run.name}", summary, sections, SOURCE)
 
 
-def _task(run: Run) -> Counting:
-    return Counting(**dict(run.task))
-
-
 def _take_apart(run: Run) -> tuple[Diagnosis, pd.DataFrame, list[Section]]:
-    model, task = run.model, _task(run)
+    model, task = model_and_task(run)
     diagnosis, sections = diagnose(model, task), []
     # With no ones to count there is nothing for the instruments to follow.
     if task.density and task.length > 2 * task.regions:

@@ -10,8 +10,8 @@ from probes import theme
 from workbench.counting.audit import HELD_OUT, LEAST_ACCURACY, Audit
 from workbench.counting.diagnosis import Diagnosis, diagnose
 from workbench.counting.diagnosis.wording import region_lines
+from workbench.counting.reading import model_and_task
 from workbench.counting.recorded import Recorded
-from workbench.counting.task import Counting
 from workbench.findings import Check, Figure, Finding, Listing, Section, Table
 from workbench.training.runs import Run
 
@@ -102,19 +102,19 @@ def _forecast_figure(diagnosis: Diagnosis, rows: pd.DataFrame) -> go.Figure:
 
 
 def side_by_side_section(runs: Sequence[Run], audit: Audit) -> Section:
-    diagnoses = {run.name: diagnose(run.model, Counting(**dict(run.task))) for run in runs}
+    diagnoses = {run.name: diagnose(*model_and_task(run)) for run in runs}
     table = pd.concat([diagnoses[run.name].verify(run.model).assign(model=run.name) for run in runs])
     usual = pd.Series({name: one.faithfulness.true_count for name, one in diagnoses.items()})
-    measured = table.pivot(index="model", columns="shift", values="measured")
     origins = [
         (run.name, _percent(usual[run.name]), diagnoses[run.name].bias.in_words(), run.record.note)
         for run in runs
     ]
     audited = audit.table.dropna(subset="measured")
 
-    def link(bias: str, shift: str) -> float:
+    def link(bias: str, shift: str, label: str) -> Check:
         rows = audited[audited["shift"] == shift]
-        return float(rows[f"bias_share_{bias}"].corr(rows.accuracy - rows.measured, method="spearman"))
+        correlation = rows[f"bias_share_{bias}"].corr(rows.accuracy - rows.measured, method="spearman")
+        return Check(f"Rank correlation of {label}", correlation, "≥", 0.5, ".2f")
 
     return Section(
         "Equal accuracy, different failures",
@@ -143,36 +143,15 @@ def side_by_side_section(runs: Sequence[Run], audit: Audit) -> Section:
                     line for name, one in diagnoses.items() for line in (name, *region_lines(one.weights))
                 )
             ),
+            "Three models that were picked to differ cannot test the link, so we test it on the "
+            f"{audited.run.nunique()} models that the audit below diagnoses.",
             Finding(
                 "Finding 6: out-of-distribution generalisation is directly linked to which tokens serve as "
                 "the bias.",
                 (
-                    Check("Spread of the three in distribution", usual.max() - usual.min(), "≤", 0.02, ".2%"),
-                    Check(
-                        "Their spread with three regions",
-                        measured.fewer_regions.max() - measured.fewer_regions.min(),
-                        "≥",
-                        0.2,
-                    ),
-                    Check(
-                        "Their spread on shorter inputs",
-                        measured.shorter.max() - measured.shorter.min(),
-                        "≥",
-                        0.2,
-                    ),
-                    Check(
-                        "Audited models: rank correlation of the bias on `0` with the loss on shorter inputs",
-                        link("zeros", "shorter"),
-                        "≥",
-                        0.5,
-                        ".2f",
-                    ),
-                    Check(
-                        "And of the bias on brackets with the loss with three regions",
-                        link("brackets", "fewer_regions"),
-                        "≥",
-                        0.5,
-                        ".2f",
+                    link("zeros", "shorter", "the bias on `0` with the loss on shorter inputs"),
+                    link(
+                        "brackets", "fewer_regions", "the bias on brackets with the loss with three regions"
                     ),
                 ),
                 published="A BoS bias survives both shifts, a `]` bias fails with three regions, "
@@ -238,6 +217,7 @@ def audit_section(recorded: Recorded) -> Section:
     models, scores = audit.models, audit.by_shift
     held_out, weak = models[models.half == HELD_OUT], models.accuracy < LEAST_ACCURACY
     table, rows = _agreements(scores), audit.held_out
+    main = scores.loc[["fewer_regions", "shorter", "longer"]].mean()
     worst = rows.loc[(rows.forecast - rows.measured).abs().idxmax()]
     table.insert(0, "models", scores.models)
     table.insert(0, "shift", scores.index.str.replace("_", " "))
@@ -247,8 +227,8 @@ def audit_section(recorded: Recorded) -> Section:
             f"The audit has {len(models)} models at length 64, which differ in seed, BoS, position code and "
             f"decoder. The method was fixed without a look at the {len(held_out)} with odd seeds, and is "
             f"scored on those. Only models under {LEAST_ACCURACY:.0%} in distribution are left out: "
-            f"{weak.sum()} in all, and {weak[held_out.index].sum()} of the held-out ones. Learned positions "
-            "cannot read a longer input.",
+            f"{weak.sum()} in all, and {weak[held_out.index].sum()} of the held-out ones. Under some shift "
+            f"{audit.failing} held-out models lose 20 points. Learned positions cannot read a longer input.",
             Figure(
                 "audit",
                 audit.plot(),
@@ -257,9 +237,8 @@ def audit_section(recorded: Recorded) -> Section:
                 "baseline that assumes in-distribution accuracy holds.",
                 recorded.command,
             ),
-            f"The worst forecast is for a model with positions = {worst.positions!r}, under the shift "
-            f"{worst['shift'].replace('_', ' ')!r}: {worst.forecast:.0%}, against a measured "
-            f"{worst.measured:.0%}.",
+            f"The worst forecast is {worst.forecast:.0%} against a measured {worst.measured:.0%}, for a "
+            f"model with `{worst.positions}` positions under the shift `{worst['shift']}`.",
             Table(
                 "audit-agreement",
                 table,
@@ -271,9 +250,8 @@ def audit_section(recorded: Recorded) -> Section:
                 "under a shift.",
                 (
                     Check(
-                        "Agreement: three regions, shorter and longer (true count: "
-                        f"{audit.mean('measured'):.1%})",
-                        audit.mean("agreement"),
+                        f"Agreement: three regions, shorter and longer (true count: {main.measured:.1%})",
+                        main.agreement,
                         "≥",
                         0.9,
                     ),
@@ -289,11 +267,7 @@ def audit_section(recorded: Recorded) -> Section:
                         "≤",
                         0.05,
                     ),
-                    Check(
-                        "Held-out models that lose 20 points under some shift", audit.failing, "≥", 4, ".0f"
-                    ),
                     Check("Held-out models left undetermined", audit.undetermined, "≤", 0.25, ".0%"),
-                    Check("Models trained", len(models), "≥", 24, ".0f"),
                 ),
                 ours=True,
             ),

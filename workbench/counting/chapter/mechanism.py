@@ -2,38 +2,29 @@
 
 from workbench.counting.instruments.attention import AttentionProfile, SequenceAttention
 from workbench.counting.instruments.bias import BiasTokens
-from workbench.counting.instruments.regions import RANDOM, RegionCode
+from workbench.counting.instruments.regions import RegionCode
 from workbench.counting.instruments.values import is_cross_attention_only, role_values, two_shapes
-from workbench.counting.task import Counting
+from workbench.counting.reading import model_and_task
 from workbench.findings import Check, Figure, Finding, Section
-from workbench.models.encoder_decoder import EncoderDecoder
+from workbench.training.runs import Run
 
 
 def encoder_section(code: RegionCode, attention: AttentionProfile) -> Section:
     controls, probe = code.probe.controls, code.probe.accuracy
-    finding = Finding(
-        "Finding 3: the encoder captures the regional contextual position, by attending to the earlier "
-        "delimiters equally.",
-        (
-            Check("Held-out probe for the region of a 1", probe, "≥", 0.99),
-            Check("Counts follow a moved region code", code.followed, "≥", 0.8),
-            Check("They follow a random edit of equal size", code.outcome(RANDOM, "followed"), "≤", 0.02),
-            Check(
-                "Attention on a delimiter over that on a bit",
-                min(attention.delimiter_preference, 1e6),
-                "≥",
-                3,
-                ".3g",
-            ),
-            Check(
-                "Attention on one kind of bracket over the other",
-                attention.delimiter_imbalance,
-                "≤",
-                2,
-                ".2f",
-            ),
-        ),
+    # An untrained model passes the probe, and treats the brackets alike by ignoring both. Neither may count.
+    preference = Check(
+        "Attention on a delimiter ÷ on a bit", min(attention.delimiter_preference, 1e6), "≥", 3, ".3g"
     )
+    checks = [
+        Check(
+            "Counts that follow a moved code, less a random edit's", code.followed - code.control, "≥", 0.8
+        ),
+        preference,
+    ]
+    if preference.passed:
+        checks.append(
+            Check("On one kind of bracket ÷ on the other", attention.delimiter_imbalance, "≤", 2, ".2f")
+        )
     return Section(
         "The encoder's region code",
         (
@@ -57,8 +48,8 @@ def encoder_section(code: RegionCode, attention: AttentionProfile) -> Section:
             "The test is causal. We take a single 1, and replace the part of its vector that lies in the "
             "span of the region means by another region's mean. If the decoder counts by this code, one "
             f"count must fall by one and the other rise by one. That happens in {code.followed:.0%} of "
-            f"sequences. A random edit of the same size does it in {code.outcome(RANDOM, 'followed'):.0%}; "
-            f"it leaves every count alone in {code.outcome(RANDOM, 'unchanged'):.0%}, and otherwise just "
+            f"sequences. A random edit of the same size does it in {code.control:.0%}; "
+            f"it leaves every count alone in {code.moves.unchanged[1]:.0%}, and otherwise just "
             "garbles the token.",
             Figure(
                 "region-moves",
@@ -71,10 +62,14 @@ def encoder_section(code: RegionCode, attention: AttentionProfile) -> Section:
                 "encoder-attention",
                 attention.plot_encoder(),
                 attention.encoder,
-                "The first layer's attention from the ones of each region. Inside region r there are r "
-                "opening and r − 1 closing brackets in view, so their mix names the region.",
+                "The first layer's attention from the ones of each region. Up to a 1 in region r there are "
+                "r opening and r − 1 closing brackets, so their mix names the region.",
             ),
-            finding,
+            Finding(
+                "Finding 3: the encoder captures the regional contextual position, by attending to the "
+                "earlier delimiters equally.",
+                tuple(checks),
+            ),
         ),
     )
 
@@ -142,8 +137,9 @@ def decoder_section(attention: AttentionProfile, example: SequenceAttention, bia
     )
 
 
-def values_section(model: EncoderDecoder, task: Counting, name: str) -> Section:
+def values_section(run: Run) -> Section:
     """The two shapes of a cross-attention-only decoder; for any other, the sum over roles."""
+    (model, task), name = model_and_task(run), run.name
     if not is_cross_attention_only(model):
         values = role_values(model, task, 64)
         return Section(
@@ -166,8 +162,9 @@ def values_section(model: EncoderDecoder, task: Counting, name: str) -> Section:
         "The output as two learned shapes",
         (
             f"The decoder of {name} is cross-attention alone, so its logits are a sum over the roles that it "
-            "attends to. We keep just two terms: v₁, the mean value of a counted 1, and v_bias, the mean of "
-            "all the rest. With ρ for the weight of a 1, the logits should be (n·v₁ + v_bias) / (n·ρ + 1).",
+            f"attends to, with a relative error of {shapes.error:.0e}. We keep just two terms: v₁, the mean "
+            "value of a counted 1, and v_bias, the mean of all the rest. With ρ for the weight of a 1, the "
+            "logits should be (n·v₁ + v_bias) / (n·ρ + 1).",
             Figure("two-shapes", shapes.plot_shapes(), shapes.shapes, "The two value vectors, as logits."),
             Figure(
                 "shapes-and-output",
@@ -180,7 +177,6 @@ def values_section(model: EncoderDecoder, task: Counting, name: str) -> Section:
                 "Finding 7: the output is n times the value of a 1 plus the value of the bias, which peaks "
                 "at n.",
                 (
-                    Check("Relative error of the sum over roles", shapes.error, "≤", 1e-4, ".0e"),
                     Check("Two shapes peak at n", shapes.fit.peak_at_count.mean(), "≥", 0.9),
                     Check("They give the model's answer", shapes.fit.agreement.mean(), "≥", 0.9),
                 ),

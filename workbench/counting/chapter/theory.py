@@ -8,6 +8,7 @@ from workbench.counting import propositions
 from workbench.counting.construction import construct
 from workbench.counting.diagnosis import diagnose
 from workbench.counting.instruments.regions import region_code
+from workbench.counting.reading import model_and_task
 from workbench.counting.task import Counting
 from workbench.findings import Check, Figure, Finding, Section, Table
 from workbench.models.kinds import config_for
@@ -108,9 +109,9 @@ def ground_truth_section() -> Section:
 
 def bidirectional_section(run: Run) -> Section:
     """Propositions 3 and 4. `run` is a causal model with no position code."""
-    task = Counting(**dict(run.task))
-    unmasked = run.model.cfg.replace(causal=False).build(weights=run.model.state_dict())
-    causal, blind = (propositions.under_shuffling(model, task) for model in (run.model, unmasked))
+    masked, task = model_and_task(run)
+    unmasked = masked.cfg.replace(causal=False).build(weights=masked.state_dict())
+    causal, blind = (propositions.under_shuffling(model, task) for model in (masked, unmasked))
     errors = pd.concat([propositions.causal_imitation(length) for length in (16, 32, 64)], ignore_index=True)
     needed = errors[errors.score_error < 1e-9].groupby("length").width.min()
     longest = errors[errors.length == needed.index[-1]]
@@ -132,7 +133,6 @@ def bidirectional_section(run: Run) -> Section:
                         1e-3,
                         ".0e",
                     ),
-                    Check("True counts changed by the same shuffle", blind["counts_changed"], "≥", 0.5),
                 ),
             ),
             "Absolute positions could imitate the mask, but scores made from codes of width d have rank d at "

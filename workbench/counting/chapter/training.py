@@ -12,7 +12,6 @@ from workbench.counting.task import Counting
 from workbench.findings import Check, Figure, Finding, Section, Table
 from workbench.training.sweeps.results import Sweep
 
-_GRID_TITLE = "Which architectures learn it"
 _SCORES = {
     "accuracy": "in distribution",
     "accuracy_shorter": "shorter",
@@ -33,23 +32,16 @@ _PUBLISHED_CAUSAL = {
 _PUBLISHED_BIDIRECTIONAL_BEST = (24, 13, 14)
 
 
-def grid_section(sweep: Sweep | None) -> Section:
-    if sweep is None:
-        command = "`python -m workbench sweep data/sweeps/counting-grid.toml --out runs/counting-grid`"
-        return Section(
-            _GRID_TITLE,
-            (f"The grid is not recorded, so Findings 1 and 2 are not tested. {command} runs it.",),
-        )
+def grid_section(sweep: Sweep) -> Section:
     runs = sweep.table[sweep.table.status == "finished"]
-    missing = len(sweep.table) - len(runs)
+    causal = runs[runs.causal]
     return Section(
-        _GRID_TITLE,
+        "Which architectures learn it",
         (
-            f"The paper's grid, with its cross-attention-only decoder, in {len(runs)} runs"
-            + f" ({missing} more of the sweep are not recorded)" * bool(missing)
-            + ". Ours is at length 64, with a length curriculum and Muon; the paper's is at length 512, "
-            "with an unpublished sampler and optimiser. So compare the order of the cells, and not their "
-            "levels. `data/sweeps/counting-paper.toml` is the same grid at length 512.",
+            f"The paper's grid, with its cross-attention-only decoder, in {len(runs)} runs. Ours is at "
+            "length 64, with a length curriculum and Muon; the paper's is at length 512, with an "
+            "unpublished sampler and optimiser. So compare the order of the cells, and not their levels. "
+            "`data/sweeps/counting-paper.toml` is the same grid at length 512.",
             Figure(
                 "grid",
                 _grid_figure(runs),
@@ -66,15 +58,15 @@ def grid_section(sweep: Sweep | None) -> Section:
                 sweep.command,
             ),
             _causal_finding(runs),
-            _position_finding(runs[runs.causal]),
+            f"At our length the median causal run scores {causal.accuracy.median():.1%}, which leaves little "
+            "room for one position code to lead another.",
+            _position_finding(causal),
         ),
     )
 
 
-def _causal_finding(runs: pd.DataFrame) -> Finding | str:
+def _causal_finding(runs: pd.DataFrame) -> Finding:
     causal, bidirectional = runs.accuracy[runs.causal], runs.accuracy[~runs.causal]
-    if causal.empty or bidirectional.empty:
-        return "Finding 1 needs both causal and bidirectional runs, and is not tested."
     return Finding(
         "Finding 1: causal transformers far outperform bidirectional ones, which fail with any position "
         "code.",
@@ -93,27 +85,15 @@ def _causal_finding(runs: pd.DataFrame) -> Finding | str:
     )
 
 
-def _position_finding(causal: pd.DataFrame) -> Finding | str:
+def _position_finding(causal: pd.DataFrame) -> Finding:
     best, median = (causal.groupby("positions").accuracy.agg(how) for how in ("max", "median"))
-    if not {"none", "rotary"} <= set(best.index):
-        return "Finding 2 needs both NoPE and rotary runs, and is not tested."
+    lead, steadier = best["none"] - best.drop("none").max(), median["rotary"] - median["none"]
     return Finding(
         "Finding 2: NoPE gives the best model, but rotary trains more consistently.",
         (
-            Check(
-                "Best NoPE run less the best with a code",
-                best["none"] - best.drop("none").max(),
-                "≥",
-                0,
-                ".2%",
-            ),
-            Check(
-                "Median rotary run less the median NoPE one",
-                median["rotary"] - median["none"],
-                "≥",
-                0.05,
-                ".2%",
-            ),
+            # A lead of a few answers in thousands is sampling noise.
+            Check("Best NoPE run less the best with a code", lead, "≥", 0.005, ".2%"),
+            Check("Median rotary run less the median NoPE one", steadier, "≥", 0.05, ".2%"),
         ),
         published="Medians of 10% for NoPE, and 31% and 92% for rotary with and without BoS.",
     )
@@ -184,14 +164,12 @@ def _grid_figure(runs: pd.DataFrame) -> go.Figure:
 
 def development_section(recorded: Recorded, name: str) -> Section:
     development = Development(recorded.table)
-    steps = development.onsets
     return Section(
         "How the mechanism develops",
         (
             f"We follow {name} through {len(recorded.table)} checkpoints, each at the length that it was "
             "then being trained on. A part has appeared once its measure stays over half way to its final "
-            f"value. {development.summary()}. Moving a region code moves the count from step "
-            f"{steps['followed']}. This is one run, and the order may differ in others.",
+            "value. This is one run, and the order may differ in others.",
             Figure(
                 "development",
                 development.plot(),

@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from workbench.counting.diagnosis.fitting import fit_formulas
-from workbench.counting.diagnosis.forecast import Outcome, shift_sample, standard_shifts
+from workbench.counting.diagnosis.forecast import FIT_SEED, SCORE_SEED, Outcome, shift_sample
 from workbench.counting.diagnosis.result import UNDETERMINED, Diagnosis, Faithfulness
 from workbench.counting.instruments.bias import BiasTokens, bias_tokens
 from workbench.counting.reading import checked, share
@@ -19,26 +19,22 @@ __all__ = ["Diagnosis", "diagnose", "measure"]
 LEAST_FAITHFULNESS = 0.9
 
 
-def diagnose(model: nn.Module, task: Counting, seed: int = 0) -> Diagnosis:
+def diagnose(model: nn.Module, task: Counting) -> Diagnosis:
     """Diagnose a model from its weights and from samples of `task`. It is run on nothing else.
 
     The mechanism is "undetermined" if the formula gives the model's answer less than 90% of the time, or
     if ablation confirms no token that some region depends on.
     """
     model = checked(model, task)
-    formula, without_drift = fit_formulas(model, task, shift_sample(task, seed).tokens, seed)
-    batch = shift_sample(task, seed + 1)
+    formula, without_drift = fit_formulas(model, task, shift_sample(task, FIT_SEED).tokens)
+    batch = shift_sample(task, SCORE_SEED)
     trained, plain = (Outcome.of(one, task, batch) for one in (formula, without_drift))
     real = answers(model, task, batch)[:, : task.regions]
     fit = Faithfulness(*(share(guess == real) for guess in (trained.answers, plain.answers, trained.counts)))
-    bias = bias_tokens(model, task, seed=seed)
+    bias = bias_tokens(model, task)
     doubt = _doubt(model, fit, bias, guessing=share(trained.counts == trained.counts.mode(0).values))
     mechanism = UNDETERMINED if doubt else _mechanism(bias)
-    diagnosis = Diagnosis(mechanism, doubt, fit, bias, {}, task, formula, without_drift, trained, seed + 2)
-    diagnosis.forecasts.update(
-        {name: diagnosis.forecast(**one) for name, one in standard_shifts(task).items()}
-    )
-    return diagnosis
+    return Diagnosis(mechanism, doubt, fit, bias, task, formula, without_drift, trained)
 
 
 def _doubt(model: EncoderDecoder, fit: Faithfulness, bias: BiasTokens, guessing: float) -> str | None:

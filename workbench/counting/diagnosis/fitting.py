@@ -16,7 +16,7 @@ from torch import Tensor
 import probes
 from workbench.counting.diagnosis.drift import Grid, ScoreTable
 from workbench.counting.diagnosis.formula import TYPES, Formula, roles_of
-from workbench.counting.reading import ENCODER_PATTERN, memory_site, record
+from workbench.counting.reading import ENCODER_SCORES, memory_site, record
 from workbench.counting.task import ONE, ZERO, Counting
 from workbench.models.attention import project
 from workbench.models.encoder_decoder import Decoder, EncoderDecoder
@@ -46,12 +46,12 @@ class _Observed:
 
 @torch.no_grad()
 def fit_formulas(
-    model: EncoderDecoder, task: Counting, tokens: Int[Tensor, "batch pos"], seed: int
+    model: EncoderDecoder, task: Counting, tokens: Int[Tensor, "batch pos"]
 ) -> tuple[Formula, Formula]:
     """The smallest formula that follows the model about as well as any, and the one without drift."""
     weights = {name: weight.cpu().clone() for name, weight in model.state_dict().items()}
     decoder = model.cfg.replace(device="cpu", dtype="float64").build(weights=weights).decoder.eval()
-    table, generator = ScoreTable.of(model), torch.Generator().manual_seed(seed)
+    table, generator = ScoreTable.of(model), torch.Generator().manual_seed(0)
     few, many = tokens[: len(tokens) // 8], tokens[len(tokens) // 8 :]
     plain = _Observed(many, torch.ones(len(many), len(task.vocab)), record(model, many, memory_site(model)))
     choosing = _observe(model, few, generator)
@@ -82,8 +82,7 @@ def _observe(
     shifts *= _REACH.get(model.cfg.positions, 1)
 
     def encode(tokens: Tensor, shift: Tensor) -> Tensor:
-        site = ENCODER_PATTERN.replace("hook_pattern", "hook_attn_scores")
-        with probes.edit(model, site, lambda scores: scores.add_(shift[:, None, None].to(scores))):
+        with probes.edit(model, ENCODER_SCORES, lambda scores: scores.add_(shift[:, None, None].to(scores))):
             return model.encoder(tokens).cpu()
 
     rows = max(1, _SCORES_AT_ONCE // tokens.shape[1] ** 2)
@@ -101,9 +100,9 @@ def _fit(
     low, high = torch.zeros(2, n_roles, drift.shape[1], dtype=torch.float64)
     for role, rows in members.items():
         low[role], high[role] = torch.from_numpy(np.quantile(drift[rows].numpy(), [0.002, 0.998], axis=0))
-    grids = [Grid(size, low, high.maximum(low + _LEAST_RANGE)) for size in sizes]
 
-    for grid in grids:
+    for size in sizes:
+        grid = Grid(size, low, high.maximum(low + _LEAST_RANGE))
         state = torch.zeros(n_roles, grid.entries, seen.memory.shape[-1], dtype=torch.float64)
         penalty = _penalty(grid)
         for role, rows in members.items():

@@ -16,6 +16,8 @@ from workbench.counting.task import ONE, Counting
 from workbench.task import Batch
 
 NOTABLE_DROP = 0.05
+# The formula is fitted, scored, made to forecast and verified on four different samples.
+FIT_SEED, SCORE_SEED, FORECAST_SEED, VERIFY_SEED = 0, 1, 2, 100
 _TOKENS_PER_SHIFT = 2**19
 _RARE_QUANTILE = 0.995
 _LEAST_SCALING = 0.02

@@ -2,6 +2,7 @@
 
 import textwrap
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
@@ -12,7 +13,9 @@ from torch import Tensor, nn
 import probes
 from probes import theme
 from workbench.counting.diagnosis.forecast import (
+    FORECAST_SEED,
     NOTABLE_DROP,
+    VERIFY_SEED,
     Forecast,
     Outcome,
     explain,
@@ -53,12 +56,10 @@ class Diagnosis(probes.Result):
     doubt: str | None
     faithfulness: Faithfulness
     bias: BiasTokens
-    forecasts: dict[str, Forecast]
     task: Counting
     _formula: Formula = field(repr=False)
     _without_drift: Formula = field(repr=False)
     _trained: Outcome = field(repr=False)
-    _seed: int = field(repr=False)
 
     def predict(
         self, tokens: Int[Tensor, "*batch pos"], mask: Bool[Tensor, "*batch pos"] | None = None
@@ -74,11 +75,16 @@ class Diagnosis(probes.Result):
         if cfg.positions == "learned" and shifted.length + shifted.bos > cfg.n_ctx:
             reason = f"the model learned {cfg.n_ctx} positions, and cannot read a longer input"
             return Forecast(setting(changes), None, (), reason)
-        batch = shift_sample(shifted, self._seed)
+        batch = shift_sample(shifted, FORECAST_SEED)
         outcome, plain = (Outcome.of(one, shifted, batch) for one in (self._formula, self._without_drift))
         return explain(changes, self._trained, outcome, plain, self.bias)
 
-    def verify(self, model: nn.Module, seed: int = 100) -> pd.DataFrame:
+    @cached_property
+    def forecasts(self) -> dict[str, Forecast]:
+        """The forecast for each standard shift: shorter, longer, fewer_regions, sparse and dense."""
+        return {name: self.forecast(**changes) for name, changes in standard_shifts(self.task).items()}
+
+    def verify(self, model: nn.Module) -> pd.DataFrame:
         """Run the model on fresh shifted sequences, and compare: a row per shift that it can read.
 
         `agreement` is how often `predict` gives the model's answer, and `wrong_matched` the same over its
@@ -89,7 +95,7 @@ class Diagnosis(probes.Result):
             if self.forecasts[name].accuracy is None:
                 continue
             task = self.task.vary(**changes)
-            batch = shift_sample(task, seed)
+            batch = shift_sample(task, VERIFY_SEED)
             real, expected, plain = (
                 classes[:, : task.regions]
                 for classes in (
@@ -160,6 +166,7 @@ class Diagnosis(probes.Result):
         return f"<pre>{theme.text(self)}</pre>"
 
     def to_json(self) -> dict[str, Any]:
+        """What `diagnose --json` prints."""
         return {
             "format_version": FORMAT_VERSION,
             "study": "counting",
@@ -202,9 +209,6 @@ class Diagnosis(probes.Result):
         title = f"The model should fall to {accuracies[worst]:.0%} with {worst}"
         if accuracies[worst] > usual - NOTABLE_DROP:
             title = f"The model should keep {accuracies[worst]:.0%} or more under every shift"
-        return theme.style(
-            figure,
-            "The mechanism is undetermined: these are guesses" if self.doubt else title,
-            "shift",
-            "accuracy",
-        )
+        if self.doubt:
+            title = "The mechanism is undetermined: these are guesses"
+        return theme.style(figure, title, "shift", "accuracy")

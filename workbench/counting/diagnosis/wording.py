@@ -24,10 +24,8 @@ def role_name(role: int) -> str:
 def role_table(trained: Outcome) -> pd.DataFrame:
     rows, seen = [], trained.mix.counts.any(0).nonzero()[:, 0].tolist()
     for region in range(trained.counts.shape[1]):
-        weight, shares = (
-            trained.role_weights(region)[0].tolist(),
-            trained.mix.shares[:, region].mean(0).tolist(),
-        )
+        weight = trained.role_weights(region)[0].tolist()
+        shares = trained.mix.shares[:, region].mean(0).tolist()
         rows += [
             (
                 region + 1,
@@ -43,8 +41,12 @@ def role_table(trained: Outcome) -> pd.DataFrame:
 
 
 def region_lines(roles: pd.DataFrame) -> list[str]:
-    lines = [f"region {region}:  {_terms(rows)}" for region, rows in roles.groupby("region")]
-    return [textwrap.fill(line, LINE, initial_indent="  ", subsequent_indent=" " * 13) for line in lines]
+    wrapper = textwrap.TextWrapper(LINE, initial_indent="  ", subsequent_indent=" " * 13)
+    # A weight stays on the line of its count.
+    lines = [
+        f"region {region}:  {_terms(rows)}".replace(" #", "~#") for region, rows in roles.groupby("region")
+    ]
+    return [wrapper.fill(line).replace("~", " ") for line in lines]
 
 
 def formula_text(formula: Formula, roles: pd.DataFrame) -> str:

@@ -21,7 +21,7 @@ from workbench.counting.reading import (
 )
 from workbench.counting.task import Counting
 from workbench.errors import InputError
-from workbench.task import UNSCORED
+from workbench.task import UNSCORED, answers
 
 _PATTERN_ENTRIES = 2**24
 
@@ -99,6 +99,8 @@ class AttentionProfile(probes.Result):
                 x=rows.region, y=rows.attention / rows.uniform, name=role, marker_color=theme.colour(role)
             )
         theme.reference_line(figure, 1, "uniform").update_xaxes(type="category")
+        # The bits' bars come first and are short, which leaves room for the label.
+        figure.update_annotations(x=0, xanchor="left")
         preference = self.delimiter_preference
         how = "and on no bit" if preference > 1e6 else f"{preference:.3g} times as much as to a bit"
         title = f"The encoder attends to a delimiter {how}"
@@ -145,8 +147,8 @@ class SequenceAttention(probes.Result):
     table: pd.DataFrame = field(repr=False)
 
     def summary(self) -> str:
-        answers, counts = (", ".join(map(str, numbers)) for numbers in (self.answers, self.counts))
-        return f"On this sequence the model answers {answers}; the counts are {counts}"
+        given, counts = (", ".join(map(str, numbers)) for numbers in (self.answers, self.counts))
+        return f"On this sequence the model answers {given}; the counts are {counts}"
 
     def plot(self) -> go.Figure:
         """A row per query. Each token is a stem in its type's colour, and the regions are shaded."""
@@ -208,17 +210,14 @@ def sequence_attention(
     patterns = {}
     if len(ones := (regions_of_ones(tokens)[0] != UNSCORED).nonzero()):
         place = int(ones[-1])
-        patterns[f"encoder, from the 1 at position {place}"] = record(model, tokens, ENCODER_PATTERN)[
-            0, :, place
-        ]
+        pattern = record(model, tokens, ENCODER_PATTERN)
+        patterns[f"encoder, from the 1 at position {place}"] = pattern[0, :, place]
     for region, heads in enumerate(record(model, tokens, DECODER_PATTERN)[0].transpose(0, 1)[asked], 1):
         patterns[f"decoder, asked about region {region}"] = heads
     keys = pd.DataFrame({"position": range(tokens.shape[1]), "token": [task.vocab[t] for t in tokens[0]]})
     parts = [keys.assign(query=query, attention=heads.mean(0).numpy()) for query, heads in patterns.items()]
-    with torch.no_grad():
-        answers = task.answer(model, batch)[0].cpu()
     return SequenceAttention(
-        tuple(answers[asked].tolist()),
+        tuple(answers(model, task, batch)[0, asked].tolist()),
         tuple(batch.targets[0][asked].tolist()),
         pd.concat(parts, ignore_index=True),
     )

@@ -14,6 +14,7 @@ import probes
 from probes import theme
 from workbench.counting.reading import (
     DECODER_PATTERN,
+    DECODER_SCORES,
     checked,
     decode,
     draw,
@@ -93,7 +94,8 @@ class BiasTokens(probes.Result):
 
     def summary(self) -> str:
         if self.dominant is None:
-            return "No token serves as a bias: hiding any one type costs little accuracy"
+            why = "the decoder does not need the counted ones" if self.indirect else "ablation confirms none"
+            return f"No token serves as a bias: {why}"
         name = token_label(self.dominant).replace("`", "'")
         rows = self.table[self.table.is_bias & (self.table.token == self.dominant)]
         return (
@@ -159,6 +161,5 @@ def _reweighted(
     shift: Float[Tensor, "batch region pos"],
 ) -> Int[Tensor, "batch region"]:
     """The answers when `shift` is added to the decoder's attention scores."""
-    site = DECODER_PATTERN.replace("hook_pattern", "hook_attn_scores")
-    with probes.edit(model, site, lambda scores: scores + shift[:, None].to(scores)):
+    with probes.edit(model, DECODER_SCORES, lambda scores: scores + shift[:, None].to(scores)):
         return decode(model, memory)

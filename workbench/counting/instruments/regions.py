@@ -17,7 +17,6 @@ from workbench.errors import InputError
 from workbench.models.encoder_decoder import EncoderDecoder
 from workbench.task import UNSCORED
 
-MOVED, RANDOM = "region code moved", "random edit"
 _DRAWN_TOKENS = 1500
 
 
@@ -25,8 +24,9 @@ _DRAWN_TOKENS = 1500
 class RegionCode(probes.Result):
     """The region code of the 1-tokens: seen, decoded and edited.
 
-    `moves` has a row per edit of a single 1. `followed` is the share of sequences in which its region's
-    count fell by one, the target's rose by one and no other changed; `unchanged`, in which none changed.
+    `moves` has a row per edit of a single 1: the move of its code, then a random edit of equal size.
+    `followed` is the share of sequences in which its region's count fell by one, the target's rose by one
+    and no other changed; `unchanged`, in which none changed.
     """
 
     probe: probes.Probe
@@ -35,15 +35,18 @@ class RegionCode(probes.Result):
 
     @property
     def followed(self) -> float:
-        return self.outcome(MOVED, "followed")
+        """How often the count follows a moved code."""
+        return float(self.moves.followed[0])
 
-    def outcome(self, edit: str, column: str) -> float:
-        return float(self.moves.set_index("edit")[column][edit])
+    @property
+    def control(self) -> float:
+        """How often a random edit has the same effect."""
+        return float(self.moves.followed[1])
 
     def summary(self) -> str:
         return (
             f"Moving one token's region code moves its count in {self.followed:.0%} of sequences; "
-            f"a random edit of equal size does so in {self.outcome(RANDOM, 'followed'):.0%}"
+            f"a random edit of equal size does so in {self.control:.0%}"
         )
 
     def plot(self) -> go.Figure:
@@ -115,12 +118,12 @@ def move_region_code(
     onto_code = (torch.linalg.pinv(differences, rtol=1e-4) @ differences).to(memory)
     move = (means[target] - memory[rows, place]) @ onto_code
     noise = torch.randn(move.shape, generator=generator).to(move)
-    edits = {MOVED: move, RANDOM: nn.functional.normalize(noise, dim=1) * move.norm(dim=1, keepdim=True)}
+    noise = nn.functional.normalize(noise, dim=1) * move.norm(dim=1, keepdim=True)
 
     before = decode(model, memory)[:, : task.regions]
     expected = nn.functional.one_hot(target, task.regions) - nn.functional.one_hot(source, task.regions)
     outcomes = []
-    for name, step in edits.items():
+    for name, step in (("region code moved", move), ("random edit", noise)):
         edited = memory.index_put((rows, place), step, accumulate=True)
         change = decode(model, edited)[:, : task.regions] - before
         outcomes.append((name, share((change == expected).all(1)), share((change == 0).all(1)), len(rows)))

@@ -96,7 +96,10 @@ class TwoShapes(probes.Result):
         ):
             figure.add_scatter(x=rows.answer, y=rows[column], name=name, line_color=colour)
         ones, bias = (rows.answer[rows[column].idxmax()] for column in ("v_1", "v_bias"))
-        title = f"In region {region}, the value of a 1 favours the answer {ones} and the bias favours {bias}"
+        title = (
+            f"In region {region}, of the answers up to {rows.answer.max()} the value of a 1 favours {ones} "
+            f"and the bias favours {bias}"
+        )
         return theme.style(figure, title, "answer", "logit, less its mean")
 
     def plot_widths(self) -> go.Figure:
@@ -148,15 +151,8 @@ def two_shapes(model: nn.Module, task: Counting, n: int = 1024, seed: int = 0) -
         shapes.append(_frame(region=region, answer=answers, **centred))
         for count in (counts.bincount() >= _LEAST_EXAMPLES).nonzero()[:, 0].tolist():
             real, formula = (x[counts == count].softmax(-1) for x in (logits, rebuilt))
-            outputs.append(
-                _frame(
-                    region=region,
-                    n=count,
-                    answer=answers,
-                    model=real.mean(0)[answers],
-                    formula=formula[0, answers],
-                )
-            )
+            both = {"model": real.mean(0)[answers], "formula": formula[0, answers]}
+            outputs.append(_frame(region=region, n=count, answer=answers, **both))
             widths.append((region, count, _width(real), _width(formula)))
     if not outputs:
         raise InputError(
