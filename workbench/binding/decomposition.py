@@ -8,14 +8,14 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 import probes
-from probes.tensor_product.comparison import SchemeComparison
-from probes.tensor_product.fitting import ROLE_SCHEMES, compare_role_schemes
-from probes.tensor_product.representation import TensorProduct
+from probes import ROLE_SCHEMES, SchemeComparison, TensorProduct, compare_role_schemes
 from probes.tensor_product.schemes import Roles
 from workbench.binding.trial import Trial
 from workbench.errors import InputError
 from workbench.models.gru import GRUEncoderDecoder
 from workbench.task import Task
+
+Schemes = Iterable[Roles] | Mapping[str, Roles]
 
 
 @dataclass(frozen=True)
@@ -30,19 +30,18 @@ class Bottleneck:
 
     @staticmethod
     def of(model: nn.Module, site: str | None = None) -> "Bottleneck":
+        if site is not None:
+            return Bottleneck(model, site)
         names = [name for name in probes.list_sites(model) if not name.startswith("decoder.")]
         usable = [name for name in names if name.endswith(("hook_encoding", "hook_out", "hook_resid_post"))]
-        if site is None and not usable:
+        if not usable:
             raise InputError("the model has no encoding or residual stream to decompose; name a site")
-        default = "hook_encoding" if "hook_encoding" in usable else usable[-1] if usable else ""
-        return Bottleneck(model, site or default)
+        return Bottleneck(model, "hook_encoding" if "hook_encoding" in usable else usable[-1])
 
     def read(
         self, tokens: Int[Tensor, "batch pos"], mask: Bool[Tensor, "batch pos"]
     ) -> Float[Tensor, "batch d"]:
-        found = probes.capture(self.model, tokens, self.site, mask=mask, store=False)[self.site].to(
-            tokens.device
-        )
+        found = probes.capture(self.model, tokens, self.site, mask=mask, store=False)[self.site]
         if found.ndim > 2 and found.shape[:2] != tokens.shape:
             raise InputError(
                 f"{self.site!r} has no vector for each position: its shape is {list(found.shape)}"
@@ -74,7 +73,7 @@ class Bottleneck:
 def decompose(
     model: nn.Module,
     task: Task,
-    schemes: Iterable[Roles] | Mapping[str, Roles] = ROLE_SCHEMES,
+    schemes: Schemes = ROLE_SCHEMES,
     *,
     site: str | None = None,
     every_state: bool = False,
@@ -108,7 +107,7 @@ def decompose(
     )
 
 
-def fit_states(trial: Trial, schemes: Iterable[Roles] | Mapping[str, Roles]) -> tuple[TensorProduct, ...]:
+def fit_states(trial: Trial, schemes: Schemes) -> tuple[TensorProduct, ...]:
     """Each scheme's fit to all of a GRU encoder's states."""
     return compare_role_schemes(
         trial.states, trial.tokens, schemes, mask=trial.mask, held_out=trial.held_out

@@ -9,18 +9,19 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor, nn
 
-from probes import Result
-from probes.tensor_product.comparison import SchemeComparison
+from probes import Result, SchemeComparison
 from workbench.binding.decomposition import Bottleneck, decompose
 from workbench.binding.gate import rebuild_gate
-from workbench.binding.rules import BIND_NEXT, SHIFT, try_update_rules
+from workbench.binding.rules import try_update_rules
 from workbench.binding.surgery import swap_filler
 from workbench.errors import InputError
 from workbench.models.gru import GRUEncoderDecoder
+from workbench.models.stack import as_tokens
 from workbench.task import UNSCORED, Task
 
 SUFFICIENT = 0.9
 UNDETERMINED = "undetermined"
+FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +47,10 @@ class Diagnosis(Result):
         """The outputs to expect, decoded from the tensor product alone. They are -100 on padding."""
         if self.mechanism == UNDETERMINED:
             raise InputError("there is no forecast, since no role scheme accounts for the model")
+        tokens = as_tokens(tokens)
         mask = torch.ones_like(tokens, dtype=torch.bool) if mask is None else mask.to(tokens.device)
+        if mask[..., self._length :].any():
+            raise InputError(f"the roles were fitted on up to {self._length} digits, and cover no more")
         vectors = self.evidence[self.mechanism].encode(tokens, mask)
         padded = [
             nn.functional.pad(x, (0, self._length - x.shape[1])).to(vectors.device) for x in (tokens, mask)
@@ -55,11 +59,18 @@ class Diagnosis(Result):
         return nn.functional.pad(classes, (0, tokens.shape[1] - self._length)).where(mask, UNSCORED)
 
     def to_json(self) -> dict[str, Any]:
-        schemes = json.loads(self.evidence.table.to_json(orient="records"))
-        return {"mechanism": self.mechanism, "site": self._bottleneck.site, "schemes": schemes}
+        """What `diagnose --json` prints."""
+        return {
+            "format_version": FORMAT_VERSION,
+            "study": "binding",
+            "mechanism": self.mechanism,
+            "site": self._bottleneck.site,
+            "schemes": json.loads(self.evidence.table.to_json(orient="records")),
+        }
 
 
 def diagnose(model: nn.Module, task: Task) -> Diagnosis:
+    """Compare every built-in role scheme, and name the simplest that can stand in for the model's own."""
     evidence = decompose(model, task)
     # Where most sequences have one length, counting from either end nearly works: the better fit wins.
     ranked = evidence.table.sort_values(["n_parameters", "error"])
@@ -76,8 +87,8 @@ def measure(model: nn.Module, task: Task) -> dict[str, Any]:
         rules, gate = try_update_rules(model, task), rebuild_gate(model, task, ["multiplied"]).table.iloc[0]
         columns |= {
             "surgery": swap_filler(model, task).success,
-            "bind_next": rules[BIND_NEXT],
-            "shift": rules[SHIFT],
+            "bind_next": rules.bind_next,
+            "shift": rules.shift,
         }
         columns |= {"gate": float(gate["accuracy"]), "gate_control": float(gate["control"])}
     return columns

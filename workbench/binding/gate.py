@@ -5,7 +5,6 @@ made a combination of the fit's bias and of mean filler ⊗ role, for each role.
 """
 
 import copy
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import pandas as pd
@@ -14,11 +13,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from probes import Result, theme
-from probes.tensor_product.fitting import ROLE_SCHEMES
-from probes.tensor_product.schemes import Roles
+from probes import ROLE_SCHEMES, Result, theme
 from workbench.binding.bars import accuracy_bars
-from workbench.binding.decomposition import fit_states
+from workbench.binding.decomposition import Schemes, fit_states
 from workbench.binding.trial import Trial, random_rotation
 from workbench.task import Task
 
@@ -62,9 +59,7 @@ class RebuiltGate(Result):
 
 
 @torch.no_grad()
-def rebuild_gate(
-    model: nn.Module, task: Task, schemes: Iterable[Roles] | Mapping[str, Roles] = ROLE_SCHEMES
-) -> RebuiltGate:
+def rebuild_gate(model: nn.Module, task: Task, schemes: Schemes = ROLE_SCHEMES) -> RebuiltGate:
     """Replace the encoder's W_hz in a copy of the model, once for each scheme and control."""
     trial = Trial.of(model, task)
     test, edited = trial[trial.held_out], copy.deepcopy(trial.gru)
@@ -75,7 +70,7 @@ def rebuild_gate(
 
     def accuracy(W_hz: Tensor) -> float:
         edited.encoder.W_hz.copy_(W_hz)
-        return float(test.right(edited(test.tokens, test.mask)).double().mean())
+        return float(test.right(edited(test.tokens, test.mask)).cpu().double().mean())
 
     rows = []
     for fit in fit_states(trial, schemes):

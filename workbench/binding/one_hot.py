@@ -75,7 +75,7 @@ def redraw(model: nn.Module, task: Task, text: str | None = None) -> Redrawing:
     roles = test.latents[_LATENTS[fit.scheme]]
     real, final = roles >= 0, fit.unbind(trial.states[trial.held_out, -1])
     strengths, digits = final[real.nonzero()[:, 0], roles[real]], test.tokens[real]
-    accuracy = float((strengths.argmax(-1) == digits).double().mean())
+    accuracy = float((strengths.argmax(-1) == digits).cpu().double().mean())
     # Unbinding hedges towards zero where it is unsure, which would leave the later roles too faint to see.
     true = strengths.gather(1, digits[:, None])[:, 0]
     gain = torch.stack([true[roles[real] == role].mean() for role in fit.roles]).cpu()

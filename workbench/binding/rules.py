@@ -8,8 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from probes import Result, theme
-from probes.tensor_product.fitting import fit_tensor_product
+from probes import Result, fit_tensor_product, theme
 from workbench.binding.bars import accuracy_bars
 from workbench.binding.decomposition import fit_states
 from workbench.binding.trial import Trial, with_interval
@@ -28,13 +27,23 @@ class UpdateRules(Result):
     overall: pd.DataFrame
     table: pd.DataFrame
 
-    def __getitem__(self, rule: str) -> float:
+    @property
+    def bind_next(self) -> float:
+        """The accuracy of the rule for copying."""
+        return self._accuracy(BIND_NEXT)
+
+    @property
+    def shift(self) -> float:
+        """The accuracy of the rule for reversal."""
+        return self._accuracy(SHIFT)
+
+    def _accuracy(self, rule: str) -> float:
         return float(self.overall.set_index("rule").loc[rule, "accuracy"])
 
     def summary(self) -> str:
         return (
-            f"Binding the next role stands in for a step {self[BIND_NEXT]:.0%} of the time, "
-            f"and shifting the roles {self[SHIFT]:.0%}"
+            f"Binding the next role stands in for a step {self.bind_next:.0%} of the time, "
+            f"and shifting the roles {self.shift:.0%}"
         )
 
     def plot(self) -> go.Figure:

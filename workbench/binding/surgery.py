@@ -20,23 +20,28 @@ FINAL, AT_ONCE, RANDOM = "in the final state", "as soon as it is read", "random 
 
 @dataclass(frozen=True, eq=False)
 class Surgery(Result):
-    """How often the whole output is the answer to the sequence with one digit changed."""
+    """How often the whole output is the answer to the sequence with one digit changed.
+
+    `overall` has a row for each kind of edit, and `table` for each kind and position.
+    """
 
     overall: pd.DataFrame
     table: pd.DataFrame
 
-    def __getitem__(self, edit: str) -> float:
-        return float(self.overall.set_index("edit").loc[edit, "accuracy"])
-
     @property
     def success(self) -> float:
         """The share of edits to the final state that succeed."""
-        return self[FINAL]
+        return float(self.overall.set_index("edit").loc[FINAL, "accuracy"])
+
+    @property
+    def control(self) -> float:
+        """The same for random edits of equal size."""
+        return float(self.overall.set_index("edit").loc[RANDOM, "accuracy"])
 
     def summary(self) -> str:
         return (
             f"Swapping a filler in the final state succeeds {self.success:.1%} of the time, "
-            f"and a random edit {self[RANDOM]:.1%}"
+            f"and a random edit {self.control:.1%}"
         )
 
     def plot(self) -> go.Figure:

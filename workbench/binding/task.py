@@ -52,10 +52,10 @@ class Binding(Task):
 
     def label(self, tokens: Int[Tensor, "batch pos"], mask: Bool[Tensor, "batch pos"] | None = None) -> Batch:
         mask = torch.ones_like(tokens, dtype=torch.bool) if mask is None else mask
-        targets = tokens.gather(1, self.sources(tokens, mask))
+        targets = tokens.gather(1, self._sources(tokens, mask))
         return Batch(tokens, targets.where(mask, UNSCORED), mask=mask)
 
-    def sources(
+    def _sources(
         self, tokens: Int[Tensor, "batch pos"], mask: Bool[Tensor, "batch pos"]
     ) -> Int[Tensor, "batch out"]:
         """The input position that each output repeats. Padding stays where it is."""

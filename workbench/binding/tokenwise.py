@@ -7,8 +7,7 @@ from jaxtyping import Int
 from torch import Tensor, nn
 
 import probes
-from probes.tensor_product.comparison import SchemeComparison
-from probes.tensor_product.fitting import compare_role_schemes
+from probes import SchemeComparison, compare_role_schemes
 from workbench.errors import InputError
 from workbench.task import UNSCORED, Batch, Task
 
@@ -28,9 +27,7 @@ def decompose_tokens(
         if labels.shape != batch.tokens.shape:
             shapes = f"{list(labels.shape)}, and the tokens {list(batch.tokens.shape)}"
             raise InputError(f"the roles {name!r} have shape {shapes}")
-    vectors = probes.capture(model, batch.tokens, site, mask=batch.mask, store=False)[site].to(
-        batch.tokens.device
-    )
+    vectors = probes.capture(model, batch.tokens, site, mask=batch.mask, store=False)[site]
     if vectors.ndim != 3 or vectors.shape[:2] != batch.tokens.shape:
         raise InputError(f"{site!r} has no vector for each token: its shape is {list(vectors.shape)}")
     real = torch.ones_like(batch.tokens, dtype=torch.bool) if batch.mask is None else batch.mask

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
@@ -79,15 +79,13 @@ class Trial:
         )
 
 
-def with_interval(right: Bool[Tensor, " batch"]) -> dict[str, Any]:
+def with_interval(right: Bool[Tensor, " batch"]) -> dict[str, float]:
     """An accuracy over sequences and its 95% interval, as columns of a table."""
     hits = right.cpu().double().numpy()
-    return dict(zip(("accuracy", "low", "high"), proportion(hits, hits * 0 + 1), strict=True))
+    return dict(zip(("accuracy", "low", "high"), proportion(hits, np.ones_like(hits)), strict=True))
 
 
 def random_rotation(like: Float[Tensor, "*rows d"], seed: int) -> Float[Tensor, "d d"]:
     """A control keeps the sizes of some vectors and the angles between them, and turns them with this."""
-    width = like.shape[-1]
-    return nn.init.orthogonal_(torch.empty(width, width), generator=torch.Generator().manual_seed(seed)).to(
-        like
-    )
+    width, generator = like.shape[-1], torch.Generator().manual_seed(seed)
+    return nn.init.orthogonal_(torch.empty(width, width), generator=generator).to(like)

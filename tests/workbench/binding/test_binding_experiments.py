@@ -8,7 +8,7 @@ from workbench import binding
 from workbench.binding.chapter import chapter, run_chapter
 from workbench.binding.diagnosis import measure
 from workbench.binding.rules import BIND_NEXT, NO_UPDATE, SHIFT
-from workbench.binding.surgery import AT_ONCE, RANDOM
+from workbench.binding.surgery import AT_ONCE
 from workbench.findings import Figure
 
 # Four digits keep the constructions quick, and leave hundreds of test sequences.
@@ -30,8 +30,10 @@ def test_substitution_works_with_the_planted_roles_alone(task, planted, wrong, e
 @pytest.mark.parametrize(("task", "own", "other"), [(COPY, BIND_NEXT, SHIFT), (REVERSE, SHIFT, BIND_NEXT)])
 def test_each_construction_follows_its_own_rule(task, own, other):
     rules = binding.try_update_rules(binding.construct(task), task)
-    assert rules[own] == 1
-    assert max(rules[other], rules[NO_UPDATE]) < 0.3
+    accuracy = rules.overall.set_index("rule")["accuracy"]
+    assert accuracy[own] == 1
+    assert max(accuracy[other], accuracy[NO_UPDATE]) < 0.3
+    assert (rules.bind_next, rules.shift) == (accuracy[BIND_NEXT], accuracy[SHIFT])
     errors = rules.overall.set_index("rule")["error"]
     assert (errors[own], errors[NO_UPDATE]) == pytest.approx((0, 1), abs=1e-4)
 
@@ -40,8 +42,8 @@ def test_each_construction_follows_its_own_rule(task, own, other):
 def test_surgery_needs_the_planted_roles(task, planted, wrong):
     model = binding.construct(task)
     surgery = binding.swap_filler(model, task, planted)
-    assert surgery.success == surgery[AT_ONCE] == 1
-    assert surgery[RANDOM] < 0.1
+    assert surgery.success == surgery.overall.set_index("edit")["accuracy"][AT_ONCE] == 1
+    assert surgery.control < 0.1
     assert binding.swap_filler(model, task, lambda digits: [0] * len(digits)).success < 0.3
 
 
@@ -69,11 +71,13 @@ def test_the_constructed_gate_is_rebuilt_from_places_and_not_from_a_bag():
 
 def test_the_diagnosis_names_the_roles_and_forecasts_the_answers():
     diagnosis = wb.diagnose(binding.construct(REVERSE), REVERSE)
-    assert json.loads(json.dumps(diagnosis.to_json(), allow_nan=False))["mechanism"] == "right-to-left"
+    printed = json.loads(json.dumps(diagnosis.to_json(), allow_nan=False))
+    assert (printed["format_version"], printed["mechanism"]) == (1, "right-to-left")
     typed = REVERSE.encode(["1 2 3", "7 0"])
     assert diagnosis.predict(typed.tokens, typed.mask).tolist() == [[3, 2, 1], [0, 7, -100]]
-    with pytest.raises(ValueError, match="role 4 was not seen"):
-        diagnosis.predict(torch.zeros(1, 5).long())
+    assert diagnosis.predict(torch.tensor([5, 6])).tolist() == [[6, 5]]
+    with pytest.raises(wb.InputError, match="up to 4 digits"):
+        diagnosis.predict(torch.tensor([[9, 8, 7, 6, 5]]))
 
 
 def test_an_untrained_model_has_no_mechanism():

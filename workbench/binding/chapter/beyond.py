@@ -88,8 +88,8 @@ def counting(run: Run) -> Section:
             "the gaps between regions, and its control cuts the positions into as many equal stretches. "
             "All of the encoder's output is then replaced by the fit, and the decoder counts from that.",
             Finding(
-                "The counting encoder binds each token to its region, and the decoder can count from that "
-                "alone.",
+                "The counting encoder binds each token to its region or gap, and the decoder can count from "
+                "that alone.",
                 (
                     Check("Variance beyond the token's", beyond["region or gap"], "≥", 0.8),
                     Check(

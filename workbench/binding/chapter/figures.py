@@ -16,6 +16,7 @@ SCHEME_COLOURS = {
     "bidirectional": theme.INDIGO,
     "bag-of-words": theme.GREY,
 }
+PUBLISHED = {"symbol": "diamond", "size": 9, "color": theme.INK, "line": {"color": "white", "width": 1}}
 _COLUMNS = 2
 
 
@@ -41,13 +42,7 @@ def beside_published(table: pd.DataFrame, title: str) -> go.Figure:
             marker_color=theme.BLUE,
             **shared,
         )
-        mark = {"symbol": "diamond", "size": 9, "color": theme.INK, "line": {"color": "white", "width": 1}}
-        figure.add_scatter(x=panel["published"], mode="markers", name="published", marker=mark, **shared)
+        figure.add_scatter(x=panel["published"], mode="markers", name="published", marker=PUBLISHED, **shared)
     figure.update_xaxes(range=[-0.02, 1.03], tickformat=".0%", showgrid=True)
     figure.update_yaxes(autorange="reversed", showgrid=False).update_annotations(font_size=14)
     return theme.style(figure, title, "substitution accuracy", "role scheme", height=130 + 260 * rows)
-
-
-def percentages(table: pd.DataFrame) -> pd.DataFrame:
-    """A table of shares as text."""
-    return table.map(lambda cell: f"{cell:.1%}" if isinstance(cell, float) else cell)

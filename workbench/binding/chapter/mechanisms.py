@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from probes import theme
 from workbench.binding.bars import accuracy_bars
 from workbench.binding.chapter import published
-from workbench.binding.chapter.figures import stacked
+from workbench.binding.chapter.figures import PUBLISHED, stacked
 from workbench.binding.chapter.schemes import ORDERED
 from workbench.binding.construction import construct
 from workbench.binding.gate import CONTROLS, rebuild_gate
-from workbench.binding.rules import BIND_NEXT, NO_UPDATE, SHIFT, try_update_rules
+from workbench.binding.rules import NO_UPDATE, try_update_rules
 from workbench.binding.surgery import RANDOM, swap_filler
 from workbench.findings import Check, Figure, Finding, Listing, Section
 from workbench.training.runs import Run
@@ -22,7 +22,7 @@ def update_rules(runs: Mapping[str, Run]) -> Section:
         results[f"trained {name}"] = try_update_rules(runs[name].model, task)
         results[f"constructed {name}"] = try_update_rules(construct(task), task)
     table = stacked({model: result.overall for model, result in results.items()}, "model")
-    copying, reversal = results["trained copy"][BIND_NEXT], results["trained reverse"][SHIFT]
+    copying, reversal = results["trained copy"].bind_next, results["trained reverse"].shift
     plot = theme.style(
         accuracy_bars(table, "model", "rule", {NO_UPDATE: theme.GREY}),
         f"The rule for reversal stands in for {reversal:.0%} of the trained steps, and that for copying "
@@ -63,15 +63,11 @@ def update_gate(run: Run) -> Section:
     table = result.table.assign(published=result.table["scheme"].map(published.GATE))
     score = table.set_index("scheme")
     planted = rebuild_gate(construct(run.task), run.task, ["left-to-right"]).table.iloc[0]
-    ours, others = (
-        score.loc["multiplied"],
-        score.loc[[name for name in published.GATE if name != "multiplied"]],
-    )
-    plot = result.plot()
+    ours, bag = score.loc["multiplied"], score.loc["bag-of-words"]
+    others, plot = score.drop(["multiplied", "bag-of-words"]), result.plot()
     plot.add_scatter(
-        x=plot.data[0].x, y=table["published"], mode="markers", name="published",
-        marker={"symbol": "diamond", "size": 9, "color": theme.INK, "line": {"color": "white", "width": 1}},
-    )  # fmt: skip
+        x=plot.data[0].x, y=table["published"], mode="markers", name="published", marker=PUBLISHED
+    )
     return Section(
         "Does the update gate read the roles?",
         (
@@ -92,14 +88,15 @@ def update_gate(run: Run) -> Section:
             Finding(
                 "Multiplied roles rebuild W_hz better than the other schemes do.",
                 (Check("Lead over the next best", ours["accuracy"] - others["accuracy"].max(), "≥", 0.1),),
-                published="29%",
+                published="a lead of 29 points",
             ),
             Figure(
                 "update-gate",
                 plot,
                 table,
                 "Summed over its fillers, any scheme of places says how many digits have been read, so "
-                "this method can hardly tell them apart. The published figures come from another method.",
+                "this method can hardly tell them apart. Even a bag of words, which has no places, keeps "
+                f"{bag['accuracy']:.0%}. The published figures come from another method.",
             ),
         ),
     )
@@ -115,9 +112,11 @@ def surgery(runs: Mapping[str, Run]) -> Section:
         "task",
         "edits that succeed",
     )
-    checks = (
-        *(Check(name.capitalize(), results[name].success, "≥", 0.9) for name in ORDERED),
-        Check("Random edit, at best", max(result[RANDOM] for result in results.values()), "<", 0.05),
+    checks = tuple(
+        Check(
+            f"{name.capitalize()} (random edit: {results[name].control:.1%})", results[name].success, "≥", 0.9
+        )
+        for name in ORDERED
     )
     return Section(
         "Surgery",

@@ -5,10 +5,9 @@ from collections.abc import Mapping
 import pandas as pd
 import torch
 
-from probes.tensor_product.comparison import SchemeComparison
-from probes.tensor_product.fitting import compare_role_schemes
+from probes import SchemeComparison, compare_role_schemes
 from workbench.binding.chapter import published
-from workbench.binding.chapter.figures import beside_published, percentages, stacked
+from workbench.binding.chapter.figures import beside_published, stacked
 from workbench.binding.construction import construct
 from workbench.binding.decomposition import decompose
 from workbench.binding.one_hot import redraw
@@ -47,7 +46,7 @@ def calibration(runs: Mapping[str, Run]) -> Section:
     cases["trained, shuffled across sequences"] = shuffled
     table = pd.DataFrame(
         [
-            (name, c.best.scheme if c.best else "none", 1 - c.table["error"].min())
+            (name, c.best.scheme if c.best else "none", f"{1 - c.table['error'].min():.1%}")
             for name, c in cases.items()
         ],
         columns=["states", "simplest fit", "most variance explained"],
@@ -79,7 +78,7 @@ def calibration(runs: Mapping[str, Run]) -> Section:
             ),
             Table(
                 "calibration",
-                percentages(table),
+                table,
                 "The constructions bind left-to-right roles to copy, and right-to-left ones to reverse. An "
                 "untrained GRU lets old inputs fade, which is a tensor product too, so variance explained "
                 "alone says little.",
@@ -107,7 +106,7 @@ def final_states(runs: Mapping[str, Run]) -> Section:
                 "Bidirectional, worse task", min(score[task, "bidirectional"] for task in ORDERED), "≥", 0.98
             ),
         ),
-        published="leads of 76% and 93%; bidirectional 99%",
+        published="leads of 76 and 93 points; bidirectional 99%",
     )
     bag = Finding(
         "A bag of words accounts for sorting, and not for copying or reversal.",
@@ -142,7 +141,7 @@ def every_state(runs: Mapping[str, Run]) -> Section:
     score = _substitution(table)
     copier = runs["copy"]
     trained, control = (
-        decompose(model, copier.task, "multiplied", d_role=3)["multiplied"].substitution_accuracy
+        decompose(model, copier.task, "multiplied", d_role=3)["multiplied"].substitution_accuracy or 0
         for model in (copier.model, construct(copier.task))
     )
     lowest = min(score[task, "multiplied"] for task in ORDERED)
@@ -169,7 +168,8 @@ def every_state(runs: Mapping[str, Run]) -> Section:
             "bidirectional roles. Recursion constrains the roles only when the matrices are smaller. At "
             f"side three, multiplied roles reach {trained:.1%} on the trained copier's final state. The "
             "control is the constructed copier, whose six roles are orthogonal and so have no compact "
-            f"recursion; it gives {control:.1%}.",
+            f"recursion; it gives {control:.1%}. That difference of {100 * (trained - control):.1f} points "
+            "is all the evidence for recursion that this test finds.",
         ),
     )
 
