@@ -7,26 +7,28 @@ from workbench.findings import Chapter, Check, Figure, Finding, Listing, Section
 from workbench.rasp import experiments, figures, library
 from workbench.rasp.compiler.compiled import compile
 from workbench.rasp.diagnosis import Hypothesis, check
+from workbench.rasp.diagnosis.decoding import DECODED
 from workbench.rasp.diagnosis.heads import MATCH
+from workbench.rasp.diagnosis.swaps import FOLLOWED
 from workbench.rasp.experiments import PUBLISHED
 from workbench.rasp.random_programs import census
 from workbench.rasp.task import Rasp
 from workbench.training.runs import Run, load_run
 from workbench.training.sweeps.results import Sweep, read_sweep
 
-_SOLVED, _FALL = 0.95, 0.005
+_SOLVED, _FALL = 0.95, 0.02
 _RANDOM_PROGRAMS = 30
 _EXAMPLE = "hedgebag"
 _TESTS = (
-    "A selector has a head if some head shares 0.8 of its attention with an even spread over the selected "
-    "keys: we call that share their overlap. A variable decodes if a linear probe reaches 0.95 with at "
-    "most half the error of the best control. A swap gives a variable another sequence's values, and works "
-    "if 80% of the answers that should change do so as the program says."
+    f"A selector has a head if some head shares {MATCH} of its attention with an even spread over the "
+    "selected keys: we call that share their overlap. A variable decodes if a linear probe reaches 0.99, or "
+    f"{DECODED} with at most half the error of the best control. A swap gives a variable another sequence's "
+    f"values, and works if {FOLLOWED:.0%} of the answers that should change do so as the program says."
 )
 _EVIDENCE = (
     "The best head or site for each selector and variable. Dashed lines are the bars to clear. The "
     "controls are even attention and an untrained model; token, position, shuffled labels and an untrained "
-    "model; and a random edit of the same size."
+    "model; and no edit and a random edit of the same size."
 )
 
 
@@ -201,7 +203,7 @@ def _size(sweep: Sweep, cells: pd.DataFrame) -> Section:
             f"{experiments.sweep_length(sweep)} tokens, with "
             f"{'one seed' if seeds == 1 else f'{seeds} seeds'} a cell. The paper's sequences run to 100 "
             "tokens. At our length a small model can tabulate much of a task, and a gap of a point or so "
-            "may be the seed's doing.",
+            f"may be the seed's doing, so a fall counts from {100 * _FALL:.0f} points.",
             Figure(
                 "size",
                 figures.accuracy_by_size(table, title),
@@ -217,19 +219,9 @@ def _size(sweep: Sweep, cells: pd.DataFrame) -> Section:
 
 
 def _attention(sweep: Sweep, cells: pd.DataFrame) -> Section:
-    columns = [
-        "program",
-        "case",
-        "seed",
-        "accuracy",
-        "mechanism",
-        "overlap",
-        "overlap_uniform",
-        "overlap_untrained",
-    ]
-    table = sweep.table[sweep.table.case.isin(["program size", "supervised"])][
-        [*columns, "swaps_followed", "swaps_random"]
-    ]
+    scores = ["overlap", "overlap_uniform", "overlap_untrained", "swaps_followed", "swaps_random"]
+    runs = sweep.table[sweep.table.case.isin(["program size", "supervised"])]
+    table = runs[["program", "case", "seed", "accuracy", "mechanism", *scores]]
     plain, guided = cells.loc["program size"], cells.loc["supervised"]
     title = (
         f"Trained attention overlaps the selectors by {plain.overlap.mean():.2f} on average, and by "

@@ -66,9 +66,8 @@ def split_histogram() -> SOp:
 
 def cross_examination(length: int, n: int) -> pd.DataFrame:
     """Every program tested on every program's compiled model, and on an untrained one."""
-    programs = [PROGRAMS[name] for name in ("reverse", "sort", "double_histogram", "histogram")] + [
-        split_histogram()
-    ]
+    programs = [PROGRAMS[name] for name in ("reverse", "sort", "double_histogram", "histogram")]
+    programs.append(split_histogram())
     compiled = {str(program.name): compile(program, "abcd", length) for program in programs}
     subjects = {name: (own.model, own.task) for name, own in compiled.items()}
     subjects["untrained"] = compiled["sort"].model.cfg.build(seed=1), compiled["sort"].task
@@ -76,16 +75,8 @@ def cross_examination(length: int, n: int) -> pd.DataFrame:
     for name, (model, task) in subjects.items():
         for program in programs:
             found = check(model, task, program, n=n)
-            rows.append(
-                (
-                    name,
-                    found.program,
-                    found.agreement,
-                    found.scores.passed.sum(),
-                    len(found.scores),
-                    found.accepted,
-                )
-            )
+            passed = found.scores.passed
+            rows.append((name, found.program, found.agreement, passed.sum(), len(passed), found.accepted))
     return pd.DataFrame(rows, columns=["model", "program", "agreement", "passed", "tests", "accepted"])
 
 

@@ -72,19 +72,10 @@ def resemblance(table: pd.DataFrame, title: str) -> go.Figure:
     figure = make_subplots(cols=2, shared_yaxes=True, horizontal_spacing=0.07)
     for column, (label, (score, controls)) in enumerate(panels.items(), 1):
         control = table.groupby("program", sort=False)[controls].max().max(axis=1)
+        by_case = table.set_index(["case", "program"])[score]
         series = [
-            (
-                "trained",
-                table[table.case == "program size"].set_index("program")[score],
-                theme.BLUE,
-                "circle",
-            ),
-            (
-                "supervised",
-                table[table.case == "supervised"].set_index("program")[score],
-                theme.PINK,
-                "square",
-            ),
+            ("trained", by_case.loc["program size"], theme.BLUE, "circle"),
+            ("supervised", by_case.loc["supervised"], theme.PINK, "square"),
             ("best control", control, theme.GREY, "diamond-open"),
         ]
         for name, scores, colour, symbol in series:

@@ -20,6 +20,9 @@ class Evaluation:
 
     def values(self, op: SOp) -> list[Any]:
         if op not in self._known:
+            # Inputs first, so that a level of nesting takes one frame of Python's stack, and not six.
+            for each in op.inputs:
+                self.values(each)
             self._known[op] = self._compute(op)
         return self._known[op]
 

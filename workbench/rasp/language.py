@@ -290,5 +290,8 @@ def always(key: Any, query: Any) -> bool:
 
 
 tokens = SOp((), "tokens")
+"""The input."""
 indices = SOp((), "indices")
+"""The positions, from 0."""
 length = selector_width(select(tokens, tokens, always)).named("length")
+"""The input's length, at every position. It takes a head."""

@@ -89,17 +89,25 @@ def _dyck2() -> SOp:
 
 
 reverse = _reverse().named("reverse")
+"""The input backwards."""
 histogram = _count.named("histogram")
+"""How often this token occurs."""
 double_histogram = _double_histogram().named("double_histogram")
+"""How many distinct tokens share this one's count."""
 sort = _sort().named("sort")
+"""The tokens in rising order."""
 most_frequent = _most_frequent().named("most_frequent")
+"""Distinct tokens by falling count, ties by first appearance, then `_`."""
 dyck1 = _dyck1().named("dyck1")
+"""For each prefix over `()`: T if it is balanced, P if it still may be, and F if not."""
 dyck2 = _dyck2().named("dyck2")
+"""The same over `()[]`."""
 
 PROGRAMS = {
     str(program.name): program
     for program in (reverse, histogram, double_histogram, sort, most_frequent, dyck1, dyck2)
 }
+"""The programs by name."""
 
 
 def library_name(typed: str) -> str:

@@ -99,12 +99,8 @@ def census(seeds: range, max_length: int = 5, longer_inputs: int = 12) -> pd.Dat
     rows = []
     for seed in seeds:
         generator = Generator(seed)
-        program, vocab, causal, draws = (
-            generator.program(),
-            generator.vocab,
-            generator.causal,
-            generator.draws,
-        )
+        program, vocab, causal = generator.program(), generator.vocab, generator.causal
+        draws = generator.draws
         texts: list[Any] = [text for n in (1, 2) for text in itertools.product(vocab, repeat=n)]
         texts += [draws.choices(vocab, k=draws.randint(3, max_length)) for _ in range(longer_inputs)]
         try:

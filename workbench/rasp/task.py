@@ -151,7 +151,7 @@ class Rasp(Task):
 
     def draw(self, n: int, generator: torch.Generator) -> Batch:
         device, bos = generator.device, len(self.vocab) - 1
-        if self.symbols in BRACKETS.values():
+        if self.vocab[:bos] in map(tuple, BRACKETS.values()):
             symbols = draw_brackets(n, self.length, bos // 2, generator)
         else:
             symbols = torch.randint(bos, (n, self.length), generator=generator, device=device)

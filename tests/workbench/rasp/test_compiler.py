@@ -114,6 +114,7 @@ def test_the_answers_come_from_the_weights():
     assert isinstance(compiled.model, wb.HookedTransformer)
     logits = compiled.model(torch.tensor([[4, 0, 1, 2, 2, 3]]))
     assert [compiled.classes[c] for c in logits[0, 1:].argmax(-1)] == compiled("hello") == [1, 1, 2, 2, 1]
+    assert compiled.run("hello") == [[1, 1, 2, 2, 1]]
     compiled.model.blocks[0].attn.W_Q.data.zero_()
     assert compiled("hello") == [5] * 5
 

@@ -24,6 +24,7 @@ def test_accepts_a_compiled_models_own_program(name):
     assert found.heads.layer.equals(found.heads.program_layer)
     assert len(found.swaps) > 0
     assert (found.swaps.followed > found.swaps.random).all()
+    assert [found.heads.overlap.min(), found.swaps.followed.min()] == pytest.approx([1, 1], abs=0.01)
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -43,6 +44,13 @@ def test_rejects_another_program(name, rival):
     assert found.mechanism == "not the program"
     assert not found.heads.passed.all()
     assert not found.swaps.passed.all()
+
+
+def test_the_forecast_is_that_of_the_program_under_test():
+    own = compiled("sort")
+    typed = own.task.encode(["cab", "d"])
+    forecast = r.check(own.model, own.task, "reverse", n=200).predict(typed.tokens, typed.mask)
+    assert forecast.tolist() == [[-100, 1, 0, 2], [-100, 3, -100, -100]]
 
 
 @pytest.mark.parametrize("order", [1, -1])
@@ -95,6 +103,13 @@ def test_a_program_without_heads_is_judged_by_its_answers():
     assert found.accepted
     assert "0 of 0" in found.plot().layout.title.text
     assert not r.check(own.model, own.task, r.tokens, n=200).accepted
+
+
+def test_equal_answers_of_two_types_are_told_apart_only_where_the_task_does():
+    own = r.compile(r.tokens, [1, True], 4)
+    assert r.check(own.model, own.task, r.tokens.named("copy"), n=200).agreement == 1
+    own = r.compile(r.tokens, [0, 1], 4)
+    assert r.check(own.model, own.task, r.tokens > 0, n=200).agreement == 1
 
 
 def test_a_model_of_another_task_is_an_error():

@@ -99,6 +99,13 @@ def test_shared_operations_are_computed_and_spelled_once():
     assert len(repr(doubled)) < 2000
 
 
+def test_the_deepest_program_allowed_runs():
+    program = r.indices
+    for _ in range(200):
+        program = r.selector_width(r.select(program, program, "<") & EARLIER)
+    assert program("abc") == [0, 1, 2]
+
+
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [

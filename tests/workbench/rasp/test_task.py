@@ -56,6 +56,11 @@ def test_every_verdict_is_common_late_in_a_bracket_sequence(name):
     assert last.bincount(minlength=3).min() > 100
 
 
+def test_a_compiled_dyck_model_gets_the_same_walks():
+    own, task = r.compile(r.library.dyck1, "()", 6).task, r.Rasp(program="dyck1", length=6)
+    assert torch.equal(own.sample(50).tokens, task.sample(50).tokens)
+
+
 def test_varying_keeps_the_classes():
     task = r.Rasp(program="histogram", length=10)
     assert task.vary(length=3).n_classes == task.n_classes == 11

@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from workbench.devices import Device
 from workbench.errors import InputError
@@ -42,7 +43,7 @@ class Compiled:
 
     def run(self, sequences: Iterable[Iterable[Any]]) -> list[list[Any]]:
         """The model's answers to many sequences, of any lengths."""
-        listed = list(sequences)
+        listed = _listed(sequences)
         widest = max(self.model.cfg.d_model, self.model.cfg.d_mlp, len(self.classes))
         rows = max(1, ACTIVATIONS_AT_ONCE // (widest * (self.max_length + 1)))
         answers = []
@@ -62,15 +63,10 @@ class Compiled:
         self, sequences: Iterable[Iterable[Any]]
     ) -> tuple[Int[Tensor, "batch pos"], Bool[Tensor, "batch pos"]]:
         """Tokens for `model`, with BoS first, and a mask that is False on padding."""
-        rows = [
-            self._tokenize(sequence)
-            for sequence in ([sequences] if isinstance(sequences, str) else sequences)
-        ]
+        rows = [self._tokenize(sequence) for sequence in _listed(sequences)]
         if not rows:
             raise InputError("there are no sequences to encode")
-        tokens = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-1).to(
-            self.model.W_E.device
-        )
+        tokens = self.model.to_tokens(pad_sequence(rows, batch_first=True, padding_value=-1))
         return tokens.clamp(min=0), tokens >= 0
 
     @property
@@ -86,15 +82,8 @@ class Compiled:
         for op, code in self._codes.items():
             span = self.model.subspaces[layout.names[op]]
             sizes = len(self._tables.values[op]), span.stop - span.start
-            rows.append(
-                (
-                    layout.names[op],
-                    layout.stage[op] - 1,
-                    self._written_by_heads.get(op, ""),
-                    code.encoding,
-                    *sizes,
-                )
-            )
+            encodings = self._written_by_heads.get(op, ""), code.encoding
+            rows.append((layout.names[op], layout.stage[op] - 1, *encodings, *sizes))
         table = pd.DataFrame(
             rows, columns=["variable", "layer", "head_writes", "encoding", "values", "dimensions"]
         )
@@ -146,6 +135,11 @@ def compile(
     compiled = Compiled(tables, device)
     _spot_check(compiled, tables)
     return compiled
+
+
+def _listed(sequences: Iterable[Iterable[Any]]) -> list[Iterable[Any]]:
+    """A string is one sequence, and not one for each letter."""
+    return [sequences] if isinstance(sequences, str) else list(sequences)
 
 
 def _spot_check(compiled: Compiled, tables: Tables) -> None:

@@ -17,11 +17,11 @@ from workbench.models.conversion import as_workbench
 from workbench.models.transformer import HookedTransformer
 from workbench.rasp.diagnosis.decoding import DECODED, decode_variables
 from workbench.rasp.diagnosis.heads import MATCH, match_heads
-from workbench.rasp.diagnosis.subject import Subject, as_classes
+from workbench.rasp.diagnosis.subject import Subject, as_classes, share_right
 from workbench.rasp.diagnosis.swaps import FOLLOWED, swap_variables
 from workbench.rasp.language import SOp
 from workbench.rasp.task import Rasp
-from workbench.task import UNSCORED, answers
+from workbench.task import answers
 
 AGREES = 0.95
 FEWEST_SEQUENCES = 200
@@ -32,9 +32,8 @@ class Hypothesis(Result):
     """The evidence that a model runs a program.
 
     `accuracy` is on the model's own task, and `agreement` is the share of answers that are the program's.
-    `heads`, `decoding` and `swaps` have a row for each
-    selector or variable: its best head or site, the score, the controls and whether it `passed`.
-    `all_heads` and `all_sites` hold every head and site that was tried.
+    `heads`, `decoding` and `swaps` have a row for each selector or variable: its best head or site, the
+    score, the controls and whether it `passed`. `all_heads` and `all_sites` hold all that were tried.
     """
 
     program: str
@@ -62,13 +61,9 @@ class Hypothesis(Result):
         """
         if self.accepted:
             return "the program"
-        if self.agreement >= AGREES:
-            return (
-                "part of the program"
-                if (self.heads.passed & (self.heads.uniform < MATCH)).any()
-                else "not the program"
-            )
-        return "not the program" if self.accuracy >= AGREES else "undetermined"
+        if self.agreement >= AGREES and (self.heads.passed & (self.heads.uniform < MATCH)).any():
+            return "part of the program"
+        return "not the program" if max(self.agreement, self.accuracy) >= AGREES else "undetermined"
 
     def predict(
         self, tokens: Int[Tensor, "batch pos"], mask: Bool[Tensor, "batch pos"] | None = None
@@ -147,11 +142,10 @@ def check(
             f"a RASP program describes a transformer, and this model is a {type(model).__name__}"
         )
     if (model.cfg.d_vocab, model.cfg.d_vocab_out) != (len(task.vocab), task.n_classes):
-        ours, theirs = (
-            f"{model.cfg.d_vocab} tokens and {model.cfg.d_vocab_out}",
-            f"{len(task.vocab)} and {task.n_classes}",
+        raise InputError(
+            f"the model has {model.cfg.d_vocab} tokens and {model.cfg.d_vocab_out} classes, and the task "
+            f"{len(task.vocab)} and {task.n_classes}: pass the model's own task"
         )
-        raise InputError(f"the model has {ours} classes, and the task {theirs}: pass the model's own task")
     if n < FEWEST_SEQUENCES:
         raise InputError(f"the test needs {FEWEST_SEQUENCES} sequences or more, not {n}")
     theory = task if program is None else task.replace(program=program)
@@ -160,8 +154,8 @@ def check(
     given = answers(model, task, subject.batch)
     return Hypothesis(
         program=subject.layout.names[theory.definition],
-        accuracy=_share(given, subject.batch.targets),
-        agreement=_share(given, subject.expected(subject.trace.codes)),
+        accuracy=share_right(given, subject.batch.targets),
+        agreement=share_right(given, subject.expected(subject.trace.codes)),
         heads=_best(heads, "selector", heads.overlap - 1e-3 * (heads.layer - heads.program_layer).abs()),
         decoding=_best(sites, "variable", sites.score.astype(float).fillna(-1).round(3) + sites.passed),
         swaps=swap_variables(subject),
@@ -170,10 +164,6 @@ def check(
         task=task,
         theory=theory,
     )
-
-
-def _share(given: Tensor, wanted: Tensor) -> float:
-    return float((given == wanted)[wanted != UNSCORED].double().mean())
 
 
 def _best(table: pd.DataFrame, name: str, merit: pd.Series) -> pd.DataFrame:

@@ -12,6 +12,8 @@ from workbench.errors import InputError
 from workbench.models.transformer import HookedTransformer
 from workbench.rasp.language import SOp
 from workbench.rasp.task import Rasp, as_labels
+from workbench.rasp.values import identity, numbering
+from workbench.task import UNSCORED
 
 
 class Subject:
@@ -43,14 +45,17 @@ class Subject:
         return as_classes(codes[self.theory.definition], self.theory, self.task)
 
 
+def share_right(given: Tensor, wanted: Tensor) -> float:
+    """The share of the scored answers that are the wanted ones."""
+    return float((given == wanted)[wanted != UNSCORED].double().mean())
+
+
 def as_classes(
     outputs: Int[Tensor, "batch pos"], theory: Rasp, task: Rasp
 ) -> Int[Tensor, "batch pos_and_bos"]:
     """A program's outputs as the task's classes. One that it lacks is `n_classes`, which no model gives."""
-    if theory.definition is task.definition:
-        return as_labels(outputs)
-    class_of = {value: number for number, value in enumerate(task.classes)}
-    table = torch.tensor(
-        [class_of.get(value, task.n_classes) for value in theory.classes], device=outputs.device
-    )
-    return as_labels(table[outputs].where(outputs >= 0, -1))
+    # True may stand for 1, unless the task has both.
+    same, equal = numbering(task.classes), {value: number for number, value in enumerate(task.classes)}
+    classes = [same.get(identity(value), equal.get(value, task.n_classes)) for value in theory.classes]
+    table = torch.tensor(classes, device=outputs.device)
+    return as_labels(table[outputs.clamp(min=0)].where(outputs >= 0, -1))

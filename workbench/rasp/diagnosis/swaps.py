@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 import probes
-from workbench.rasp.diagnosis.subject import Subject
+from workbench.rasp.diagnosis.subject import Subject, share_right
 from workbench.rasp.language import Attend, SOp
 from workbench.rasp.values import is_number
 from workbench.task import UNSCORED
@@ -117,5 +117,4 @@ def _features(values: Sequence[object], seen: Tensor) -> Float[Tensor, "value fe
 @torch.no_grad()
 def _followed(subject: Subject, site: str, shift: Tensor, targets: Tensor, rows: slice) -> float:
     with probes.edit(subject.model, site, lambda x: x + shift[rows].to(x)):
-        answers = subject.task.answer(subject.model, subject.batch[rows]).cpu()
-    return float((answers == targets[rows])[targets[rows] != UNSCORED].double().mean())
+        return share_right(subject.task.answer(subject.model, subject.batch[rows]).cpu(), targets[rows])
