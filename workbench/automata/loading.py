@@ -8,6 +8,7 @@ from workbench.automata.readers.dot import read_dot
 from workbench.automata.readers.jflap import read_jflap
 from workbench.automata.readers.tables import read_csv
 from workbench.errors import InputError
+from workbench.input_files import read_input
 
 MAX_FILE_BYTES = 2_000_000
 _READERS = {
@@ -43,13 +44,4 @@ def _read(path: Path, start: int | str | None) -> Automaton:
         raise InputError(f"unknown automaton {str(path)!r}: give a file or a name like {', '.join(EXAMPLES)}")
     if reader is None or path.is_dir():
         raise InputError(f"{path} is not an automaton's file, whose name ends in {', '.join(_READERS)}")
-    with path.open("rb") as file:
-        content = file.read(MAX_FILE_BYTES + 1)
-    if len(content) > MAX_FILE_BYTES:
-        raise InputError(f"{path} is larger than the limit of {MAX_FILE_BYTES:,} bytes")
-    try:
-        return reader(content).complete(path.stem, start)
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text (byte {error.start}): save it as UTF-8") from None
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+    return read_input(path, MAX_FILE_BYTES, lambda content: reader(content).complete(path.stem, start))

@@ -114,6 +114,11 @@ def test_jflap_empty_moves_start_from_the_chosen_state(read):
     assert language(read(text, "jff", start="q7"), 2) == {"a", "aa"}
 
 
+def test_jflap_moore_outputs_after_a_blank_line(read):
+    text = jflap([(3, "a", 7), (7, "a", 3)], "moore", ("3", "7")).replace("<y>", "<output>on</output><y>", 1)
+    assert read('\n<?xml version="1.0"?>' + text, "jff").outputs == ("on", "")
+
+
 def test_jflap_words(read):
     assert language(read(jflap([(3, "ab", 7), (7, "a,b", 8)]), "jff")) == {"aba", "abb"}
     assert read(jflap([(3, "coin", 7), (7, "push", 8)]), "jff").symbols == ("coin", "push")

@@ -96,6 +96,7 @@ def test_yaml_with_list_keys_synonyms_and_leading_zeros(saved, name, text):
     "text",
     [
         JFLAP,
+        "\n" + JFLAP,
         JFLAP.replace("<automaton>", "").replace("</automaton>", ""),
         JFLAP.replace("<state", "<block").replace("</state>", "<tag>Machine0</tag></block>"),
         JFLAP.replace("UTF-8", "UTF-16").encode("utf-16"),
@@ -142,12 +143,12 @@ def test_jflap_states_with_one_name_stay_apart_and_acceptance_is_reported(saved)
         ("m.yaml", YAML + "  end:\n", "'end' twice"),
         ("m.yaml", YAML + "".join(f"  q{n}:\n" for n in range(255)), "257 states; the limit is 256"),
         ("m.yaml", YAML.replace("0011", "ABCDEFGHIJKLMNOPQRSTUVWXYZ"), "33 symbols; the limit is 32"),
-        ("m.jff", JFLAP[:-3], "not valid XML"),
-        ("m.jff", JFLAP.replace("turing", "fa"), "type is 'fa'"),
+        ("m.jff", JFLAP[:-3], "malformed XML"),
+        ("m.jff", JFLAP.replace("turing", "fa"), "try the `automaton` command"),
         ("m.jff", JFLAP.replace("</type>", "</type><tapes>2</tapes>"), "'2' tapes"),
         ("m.jff", JFLAP.replace("<initial/>", ""), "one initial state"),
-        ("m.jff", JFLAP.replace('id="7"', 'id="3"'), "id of its own"),
-        ("m.jff", JFLAP.replace("<to>7", "<to>8"), "id '8'"),
+        ("m.jff", JFLAP.replace('id="7"', 'id="3"'), "two states have the id '3'"),
+        ("m.jff", JFLAP.replace("<to>7", "<to>8"), "<to> is '8', and no state has that id"),
         ("m.jff", JFLAP.replace("<read/>", "<read>a</read>"), "nondeterministic"),
         ("m.jff", JFLAP.replace("<read/>", "<read>!a</read>"), "shorthands"),
         ("m.jff", JFLAP.replace("<move>R", "<move>U"), "move 'U'"),
@@ -167,9 +168,16 @@ def test_what_is_not_there_is_named(tmp_path):
         ("palindrom", "did you mean"),
         ("no.yaml", "cannot read"),
         (tmp_path, "cannot read"),
+        (None, "takes a name"),
     ):
         with pytest.raises(InputError, match=cause):
             turing.load(source)
+
+
+def test_a_path_may_start_at_home(saved, tmp_path, monkeypatch):
+    saved("m.yaml", YAML)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert turing.load("~/m.yaml").rules == YAML_RULES
 
 
 def test_the_command_prints_json_alone_and_progress_beside_it(saved, capsys):

@@ -2,64 +2,28 @@
 
 import math
 import re
-from xml.etree import ElementTree
+from contextlib import suppress
 
 from workbench.automata.automaton import MAX_SYMBOLS, require_size
 from workbench.automata.readers.sketch import Sketch, split_list, symbol_or_empty
 from workbench.errors import InputError
-
-_OTHER_TYPES = {
-    "pda": "a pushdown automaton",
-    "turing": "a Turing machine (try the `turing` command)",
-    "turingbb": "a Turing machine",
-    "grammar": "a grammar",
-    "re": "a regular expression (pass it with --regex)",
-}
+from workbench.jflap import read_graph
 
 
 def read_jflap(content: bytes) -> Sketch:
-    try:
-        root = ElementTree.fromstring(content)
-    except (ElementTree.ParseError, LookupError, ValueError) as error:
-        raise InputError(f"malformed XML: {error}") from None
-    kind = (root.findtext("type") or "").strip().lower()
-    if not kind:
-        raise InputError("it has no <type> element, so it is not a JFLAP file")
-    if kind not in ("fa", "moore", "mealy"):
-        raise InputError(
-            f"it holds {_OTHER_TYPES.get(kind, f'a JFLAP {kind!r:.40}')}, not a finite automaton"
-        )
-    sketch = Sketch()
-    for state in root.iter("state"):
-        _add_state(sketch, state)
-    for transition in root.iter("transition"):
-        source, target = ((transition.findtext(end) or "").strip() for end in ("from", "to"))
-        for end, key in (("from", source), ("to", target)):
-            if key not in sketch.states:
-                raise InputError(f"a transition's <{end}> is {key!r}, and no state has that id")
-        sketch.moves += [(source, symbol, target) for symbol in _symbols(transition.findtext("read") or "")]
+    graph = read_graph(content, ["fa", "moore", "mealy"], "a finite automaton")
+    sketch = Sketch(graph.names, starts=graph.marked("initial"), accepting=set(graph.marked("final")))
+    for key, state in graph.states.items():
+        if (output := state.findtext("output")) is not None:
+            sketch.outputs[key] = output
+        with suppress(ValueError):
+            x, y = float(state.findtext("x", "")), float(state.findtext("y", ""))
+            if math.isfinite(x + y):
+                sketch.layout[key] = x, -y
+    for source, target, transition in graph.transitions:
+        sketch.moves += [(source, symbol, target) for symbol in _symbols(transition.findtext("read", ""))]
     _spell_out_words(sketch)
     return sketch
-
-
-def _add_state(sketch: Sketch, state: ElementTree.Element) -> None:
-    key = state.get("id", "").strip()
-    if not key or key in sketch.states:
-        raise InputError(f"two states have the id {key!r}" if key else "a state has no id")
-    sketch.states[key] = state.get("name") or f"q{key}"
-    # These are empty elements, which are false.
-    if state.find("initial") is not None:
-        sketch.starts.append(key)
-    if state.find("final") is not None:
-        sketch.accepting.add(key)
-    if (output := state.findtext("output")) is not None:
-        sketch.outputs[key] = output
-    try:
-        x, y = float(state.findtext("x", "")), float(state.findtext("y", ""))
-    except ValueError:
-        return
-    if math.isfinite(x + y):
-        sketch.layout[key] = x, -y
 
 
 def _symbols(label: str) -> list[str | None]:
