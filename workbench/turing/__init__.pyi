@@ -1,4 +1,3 @@
-from .catalogue import CATALOGUE
 from .loading import load
 from .machine import TuringMachine
 from .running import Outcome, run
@@ -6,7 +5,6 @@ from .tracing import Trace, trace
 from .weights import construct, construct_universal, largest_exact_window, stored_in
 
 __all__ = [
-    "CATALOGUE",
     "Outcome",
     "Trace",
     "TuringMachine",

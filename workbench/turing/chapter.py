@@ -9,17 +9,18 @@ import probes
 from workbench.findings import Chapter, Check, Figure, Finding, Listing, Section, Table
 from workbench.turing import diagrams, experiments, figures
 from workbench.turing.catalogue import CATALOGUE
-from workbench.turing.tracing import trace
+from workbench.turing.tracing import Trace, trace
 from workbench.turing.universal import Universal
 from workbench.turing.weights import construct, largest_exact_window, stored_in
 
 _RANDOM_MACHINES = 40
+_BEAVER = CATALOGUE["bb4"]
 
 
 def chapter() -> Chapter:
     sizes = experiments.size_by_input([16, 64, 256, 1024, 4096])
     universal = experiments.universality(CATALOGUE[name] for name in ("increment", "bb2", "bb3", "bb2x3"))
-    right = sizes[sizes.right]
+    beaver, right = trace(_BEAVER), sizes[sizes.right]
     summary = (
         f"A one-layer, one-head transformer with {sizes.parameters.max():,} hand-set parameters increments "
         f"numbers of up to {right.input_length.max():,} bits: only its window grows. A second one runs "
@@ -29,17 +30,17 @@ def chapter() -> Chapter:
         "turing",
         "Turing machines",
         summary,
-        (_chain(), _inside(), _size(sizes), _cost(), _universal(universal)),
+        (_chain(beaver), _inside(beaver), _size(sizes), _cost(), _universal(universal)),
         source="Li and Wang, “Constant Bit-size Transformers Are Turing Complete”, NeurIPS 2025",
     )
 
 
-def _chain() -> Section:
+def _chain(beaver: Trace) -> Section:
     built_in = experiments.agreement(CATALOGUE.values(), max_steps=500)
     random = experiments.agreement(map(experiments.random_machine, range(_RANDOM_MACHINES)), max_steps=30)
     random_row = {"machine": f"{_RANDOM_MACHINES} random machines", **random.drop(columns="machine").sum()}
     table = pd.concat([built_in, pd.DataFrame([random_row])], ignore_index=True)
-    beaver = trace(CATALOGUE["bb4"])
+    cells = beaver.cells()
     checks = (
         Check(f"Wrong steps of {table.steps.sum():,}", table.wrong_steps.sum(), "≤", 0, "d"),
         Check(f"Wrong tokens of {table.tokens.sum():,}", table.wrong_tokens.sum(), "≤", 0, "d"),
@@ -53,10 +54,8 @@ def _chain() -> Section:
             "that leaves the window is a pop. The control's state rides along in the newest token.",
             Figure(
                 "space-time",
-                diagrams.side_by_side(
-                    beaver.cells(), CATALOGUE["bb4"], f"The tokens retrace the tape: {beaver.summary()}"
-                ),
-                beaver.cells(),
+                diagrams.side_by_side(cells, _BEAVER, f"The tokens retrace the tape: {beaver.summary()}"),
+                cells,
                 "The four-state busy beaver. Left: the tape after each step, with the head as a dot. Right: "
                 "the generated tokens in reading order, one turn of the queue to a line, each coloured by "
                 "the cell it holds. Moves to the right share a line; each move to the left takes a new one.",
@@ -72,11 +71,10 @@ def _chain() -> Section:
     )
 
 
-def _inside() -> Section:
-    machine, site = CATALOGUE["bb4"], "blocks.0.attn.hook_pattern"
-    traced = trace(machine)
-    window, model = traced.window, construct(machine, traced.window)
-    pattern = probes.capture(model, traced.tokens[None, : 4 * window], [site], store=False)[site][0, 0].cpu()
+def _inside(beaver: Trace) -> Section:
+    window, site = beaver.window, "blocks.0.attn.hook_pattern"
+    model = construct(_BEAVER, window)
+    pattern = probes.capture(model, beaver.tokens[None, : 4 * window], [site], store=False)[site][0, 0].cpu()
     share = pattern.diagonal(1 - window).min().item()
     query, key = pattern.nonzero().T
     weights = pd.DataFrame({"query": query, "key": key, "attention": pattern[query, key]})
@@ -99,7 +97,7 @@ def _inside() -> Section:
             "token, oldest token, any other. The MLP has one unit for each rule of the queue machine.",
             Figure(
                 "attention",
-                figures.attention(pattern, window),
+                figures.attention(pattern, window, share),
                 weights,
                 f"The busy beaver's first {len(pattern)} tokens at a window of {window}. Until the prompt "
                 "has filled the window, no token is the oldest: attention is even there, and its output "
@@ -120,13 +118,12 @@ def _inside() -> Section:
 
 
 def _size(sizes: pd.DataFrame) -> Section:
-    machine = CATALOGUE["bb4"]
-    model = construct(machine)
+    model = construct(_BEAVER)
     values = torch.cat([weight.detach().flatten() for weight in model.parameters()]).unique().int().tolist()
-    narrow = [trace(machine, model=stored_in(model, dtype)) for dtype in (torch.int8, torch.float8_e4m3fn)]
+    narrow = [trace(_BEAVER, model=stored_in(model, dtype)) for dtype in (torch.int8, torch.float8_e4m3fn)]
     wrong = sum(experiments.wrong_steps(traced) + (traced.status != "halted") for traced in narrow)
     exponent = int(math.log10(largest_exact_window(model)))
-    softness = experiments.window_by_gap(range(3, 8))
+    softness = experiments.window_by_score(range(3, 8))
     checks = (
         Check("Different sets of weights, byte for byte", sizes.digest.nunique(), "≤", 1, "d"),
         Check(

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from numbers import Integral
 from typing import Literal
 
 from workbench.errors import InputError
@@ -19,8 +20,8 @@ Status = Literal["halted", "out of space", "out of steps", "out of tokens"]
 
 def check_limits(max_steps: int, max_tokens: int) -> None:
     for what, limit in (("steps", max_steps), ("tokens", max_tokens)):
-        if not 1 <= limit <= 10**18:
-            raise InputError(f"the limit on {what} must be from 1 to 10^18, not {limit}")
+        if not isinstance(limit, Integral) or not 1 <= limit <= 10**18:
+            raise InputError(f"the limit on {what} must be an integer from 1 to 10^18, not {limit!r}")
 
 
 class Encoding(ABC):
@@ -52,8 +53,8 @@ class Encoding(ABC):
         """The number of tokens after which the same cell comes round again."""
 
     def check_space(self, tape: str, space: int) -> None:
-        if space < 2:
-            raise InputError(f"the space must be at least 2 cells, not {space}")
+        if not isinstance(space, Integral) or space < 2:
+            raise InputError(f"the space must be an integer, at least 2 cells, not {space!r}")
         if space + self.overhead > MAX_WINDOW:
             raise InputError(
                 f"the window would be {space + self.overhead:,} tokens; the limit is {MAX_WINDOW:,}"

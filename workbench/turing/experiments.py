@@ -101,14 +101,14 @@ def tokens_by_space(machines: Iterable[TuringMachine], spaces: Sequence[int]) ->
     return pd.DataFrame(rows, columns=["machine", "space", "steps", "tokens", "tokens_per_step"])
 
 
-def window_by_gap(gaps: Sequence[int]) -> pd.DataFrame:
+def window_by_score(scores: Sequence[int]) -> pd.DataFrame:
     """For scores too soft, the widest window at which bb2's tokens are still the queue machine's."""
     rows, encoding = [], Direct(CATALOGUE["bb2"])
-    for gap in gaps:
-        model, windows = construct(encoding.machine, gap=gap), range(4, 4 * round(math.exp(gap)))
+    for score in scores:
+        model, windows = construct(encoding.machine, oldest_score=score), range(4, 4 * round(math.exp(score)))
         first_wrong = bisect_left(windows, True, key=partial(_strays, encoding, model))
-        rows.append((gap, windows.start + first_wrong - 1, largest_exact_window(model)))
-    return pd.DataFrame(rows, columns=["gap", "measured", "guaranteed"])
+        rows.append((score, windows.start + first_wrong - 1, largest_exact_window(model)))
+    return pd.DataFrame(rows, columns=["score", "measured", "guaranteed"])
 
 
 def _strays(encoding: Direct, model: HookedTransformer, space: int) -> bool:

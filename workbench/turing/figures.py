@@ -13,9 +13,8 @@ from workbench.turing.experiments import SITES
 _BELOW = {"orientation": "h", "y": -0.2}
 
 
-def attention(pattern: Float[Tensor, "query key"], window: int) -> go.Figure:
-    share = pattern.diagonal(1 - window).min().item()
-    figure = go.Figure(go.Heatmap(z=pattern.cpu().numpy(), zmin=0, zmax=1, colorbar_title_text="attention"))
+def attention(pattern: Float[Tensor, "query key"], window: int, share: float) -> go.Figure:
+    figure = go.Figure(go.Heatmap(z=pattern.numpy(), zmin=0, zmax=1, colorbar_title_text="attention"))
     edge = {"color": theme.GREY, "dash": "dash", "width": 1}
     figure.add_scatter(
         x=[0, len(pattern) - 1], y=[0, len(pattern) - 1], mode="lines", line=edge, name="newest token"
@@ -84,12 +83,12 @@ def cost(table: pd.DataFrame) -> go.Figure:
 
 def softness(table: pd.DataFrame) -> go.Figure:
     figure, proven = go.Figure(), table[table.guaranteed > 0]
-    figure.add_scatter(x=table.gap, y=table.measured, name="measured", line_color=theme.GREEN)
+    figure.add_scatter(x=table.score, y=table.measured, name="measured", line_color=theme.GREEN)
     line = {"color": theme.GREY, "dash": "dash"}
-    figure.add_scatter(x=proven.gap, y=proven.guaranteed, name="guaranteed for any run", line=line)
+    figure.add_scatter(x=proven.score, y=proven.guaranteed, name="guaranteed for any run", line=line)
     figure.update_yaxes(type="log", dtick=1)
     figure.update_xaxes(dtick=1)
     figure.update_layout(legend=_BELOW)
-    growth = np.exp(np.polyfit(table.gap, np.log(table.measured), 1)[0])
+    growth = np.exp(np.polyfit(table.score, np.log(table.measured), 1)[0])
     title = f"Each unit of score makes the widest exact window {growth:.1f} times as wide"
     return theme.style(figure, title, "score of the oldest token", "widest exact window (tokens)")

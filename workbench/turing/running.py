@@ -25,7 +25,7 @@ from workbench.turing.encoding import (
 from workbench.turing.machine import TuringMachine
 from workbench.turing.post import QueueMachine, Token
 from workbench.turing.universal import Universal
-from workbench.turing.weights import GAP, count_parameters, transformer
+from workbench.turing.weights import count_parameters, transformer
 
 _FIRST_SPACE = 8
 
@@ -89,7 +89,7 @@ def run(
     `max_tokens` covers all attempts. With `universal`, the machine is in the prompt and not in the weights.
     `model` replaces a fresh construction, such as one that you have quantised or hooked.
     """
-    tape, encoding = machine.checked(tape), encode(machine, universal)
+    tape, encoding = machine.checked(tape), encoding_for(machine, universal)
     check_limits(max_steps, max_tokens)
     largest = MAX_WINDOW - encoding.overhead if space is None else space
     if space is None:
@@ -101,18 +101,18 @@ def run(
         tokens = islice(decode(encoding.queue, model, reader.prompt), max_tokens)
         _read_to_the_end(reader, reader.follow(tokens, max_steps), progress)
         max_tokens -= reader.tokens
-        if reader.status != "out of space" or space >= largest or max_tokens == 0:
+        if reader.status != "out of space" or space >= largest:
             return _outcome(reader, space, count_parameters(model))
         space = min(2 * space, largest)
 
 
-def encode(machine: TuringMachine, universal: bool) -> Encoding:
+def encoding_for(machine: TuringMachine, universal: bool) -> Encoding:
     return Universal(machine) if universal else Direct(machine)
 
 
 def model_for(queue: QueueMachine, given: HookedTransformer | None, device: Device) -> HookedTransformer:
     if given is None:
-        return transformer(queue, 2, GAP, device)
+        return transformer(queue, 2, device)
     if given.cfg.d_vocab != len(queue.vocabulary) or given.cfg.positions != "window":
         raise InputError(
             "the model was not constructed for this machine; a universal one needs universal=True"

@@ -17,7 +17,7 @@ from workbench.models.transformer import HookedTransformer
 from workbench.turing import diagrams
 from workbench.turing.encoding import Encoding, Reader, Status, check_limits
 from workbench.turing.machine import Configuration, TuringMachine
-from workbench.turing.running import decode, encode, model_for
+from workbench.turing.running import decode, encoding_for, model_for
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,9 +71,10 @@ def trace(
     if stage not in ("transformer", "queue"):
         raise unknown("stage", stage, ("transformer", "queue"))
     check_limits(max_steps, max_tokens)
-    tape, encoding = machine.checked(tape), encode(machine, universal)
+    tape, encoding = machine.checked(tape), encoding_for(machine, universal)
     if space is None:
-        steps = islice(machine.configurations(tape), min(max_steps, max_tokens) + 1)
+        # The step past the limit counts too: it must begin before the run is out of steps.
+        steps = islice(machine.configurations(tape), min(max_steps, max_tokens) + 2)
         space = max(2, *(len(configuration.cells) for configuration in steps))
     queue, reader = encoding.queue, Reader(encoding, tape, space)
     if stage == "queue":

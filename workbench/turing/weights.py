@@ -17,26 +17,26 @@ from workbench.turing.post import QueueMachine
 from workbench.turing.universal import interpreter
 
 MAX_PARAMETERS = 50_000_000
-GAP = 127
-"""How far the oldest token's score is above the others': the largest number in a signed byte."""
+OLDEST_SCORE = 127
+"""The oldest token's attention score, where the others' is 0: the largest number in a signed byte."""
 
 
 def construct(
-    machine: TuringMachine, window: int = 16, *, gap: float = GAP, device: Device = "auto"
+    machine: TuringMachine, window: int = 16, *, oldest_score: float = OLDEST_SCORE, device: Device = "auto"
 ) -> HookedTransformer:
     """A transformer that runs this machine in `window` cells of tape. No weight depends on the window."""
-    return transformer(Direct(machine).queue, window, gap, device)
+    return transformer(Direct(machine).queue, window, device, oldest_score)
 
 
-def construct_universal(window: int = 64, *, gap: float = GAP, device: Device = "auto") -> HookedTransformer:
+def construct_universal(window: int = 64, *, device: Device = "auto") -> HookedTransformer:
     """The transformer that runs any machine of up to eight symbols from a description in its prompt."""
-    return transformer(interpreter(), window, gap, device)
+    return transformer(interpreter(), window, device)
 
 
 def largest_exact_window(model: HookedTransformer) -> int:
     """The window up to which a construction's softmax provably gives the tokens that hardmax would.
 
-    A share ε < window × exp(-gap) of the attention misses the oldest token. That moves a unit by at most
+    A share ε < window × exp(-score) of the attention misses the oldest token. That moves a unit by at most
     2ε and its vote by 4ε, and the right value of a field leads by 1.
     """
     newest, oldest, other = model.blocks[0].attn.b_window[0].tolist()
@@ -46,14 +46,18 @@ def largest_exact_window(model: HookedTransformer) -> int:
 def stored_in(model: HookedTransformer, dtype: torch.dtype) -> HookedTransformer:
     """A copy whose weights have been through a narrower type, such as `torch.int8`, with no rescaling."""
     weights = {name: w.cpu().to(dtype).to(w.dtype).clone() for name, w in model.state_dict().items()}
-    return model.cfg.build(weights=weights)
+    narrowed = model.cfg.build(weights=weights)
+    narrowed.subspaces = dict(model.subspaces)
+    return narrowed
 
 
 def count_parameters(model: HookedTransformer) -> int:
     return sum(weight.numel() for weight in model.parameters())
 
 
-def transformer(queue: QueueMachine, window: int, gap: float, device: Device) -> HookedTransformer:
+def transformer(
+    queue: QueueMachine, window: int, device: Device, oldest_score: float = OLDEST_SCORE
+) -> HookedTransformer:
     """Attention pops the queue, the MLP has one unit for each rule, and the next token is the push."""
     _check_size(queue)
     builder = Builder(len(queue.vocabulary), n_ctx=1)
@@ -64,7 +68,7 @@ def transformer(queue: QueueMachine, window: int, gap: float, device: Device) ->
     stream = {name: builder.store(name, builder.token(code)) for name, code in codes.items()}
 
     oldest = builder.attend(
-        0, 0, 0, concat(*(stream[name] for name in queue.cell)), window_scores=(0, gap, 0)
+        0, 0, 0, concat(*(stream[name] for name in queue.cell)), window_scores=(0, oldest_score, 0)
     )
     for name, part in _split(oldest, {name: len(values) for name, values in queue.cell.items()}).items():
         stream[f"popped_{name}"] = builder.store(f"popped_{name}", part)

@@ -52,7 +52,7 @@ def test_every_stage_agrees_with_a_textbook_simulator_at_every_step(seed):
     assert torch.equal(transformer.tokens, queue.tokens)
     for traced in (queue, interpreted, transformer):
         assert plain(traced.configurations) == history
-        assert (traced.status == "halted") == halted
+        assert traced.status == ("halted" if halted else "out of steps")
 
 
 @pytest.mark.parametrize("universal", [False, True])
@@ -123,6 +123,21 @@ def test_the_search_for_a_window_stops_at_the_largest(monkeypatch):
     assert (outcome.status, outcome.window) == ("out of space", 20)
 
 
+def test_tokens_that_end_between_two_windows_are_what_ran_out():
+    first = turing.run(BB4, space=8)
+    assert (first.status, turing.run(BB4, max_tokens=first.tokens).status) == (
+        "out of space",
+        "out of tokens",
+    )
+
+
+def test_the_weights_are_small_integers_and_keep_their_names_in_bytes():
+    model = turing.construct(BB4)
+    values = torch.cat([weight.flatten() for weight in model.parameters()]).unique().tolist()
+    assert set(values) <= {*range(-4, 3), 127}
+    assert turing.stored_in(model, torch.int8).subspaces["popped_symbol"] == model.subspaces["popped_symbol"]
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int8, torch.float8_e4m3fn])
 def test_the_same_bytes_are_exact_at_windows_of_16_and_4096(dtype):
     machine = turing.load("increment")
@@ -139,7 +154,7 @@ def test_a_type_that_loses_the_weights_loses_the_result():
 
 
 def test_softmax_is_exact_within_the_guarantee_and_fails_beyond_it():
-    table = experiments.window_by_gap([6])
+    table = experiments.window_by_score([6])
     assert 2 <= table.guaranteed[0] <= table.measured[0] < 1000
     assert turing.largest_exact_window(turing.construct(BB4)) > 1e52
 
@@ -184,7 +199,9 @@ def test_the_interpreter_takes_many_states_and_eight_symbols():
         ({"tape": "1" * 20_000}, "limit is 16,384"),
         ({"space": 1}, "at least 2"),
         ({"space": 10**9}, "limit is 16,384"),
+        ({"space": 16.0}, "must be an integer"),
         ({"max_steps": 0}, "limit on steps"),
+        ({"max_tokens": 1e6}, "tokens must be an integer"),
     ],
 )
 def test_impossible_runs_name_their_cause(arguments, cause):
