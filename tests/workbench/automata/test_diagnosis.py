@@ -162,7 +162,6 @@ def test_mixed_says_which_part_is_which():
         ("S4", abelian_classes(load("S4"))),
         ("C12", np.arange(12) % 4),
         ("grid3xC2", np.arange(6) // 2),
-        # The state that it cannot tell apart is rare, so that its accuracy is high all the same.
         ("flipflop", np.array([0, 1, 0])),
     ],
 )
@@ -170,6 +169,15 @@ def test_finds_the_planted_quotient(name, classes):
     model, task = on_quotient(load(name), classes, "krohn-rhodes", 32), Simulation(name, 32)
     found = diagnose(model, task, **QUICK)
     assert (found.mechanism, found.quotient) == ("quotient", tuple(classes))
+
+
+def test_a_model_that_misses_only_a_rare_state_tracks_a_quotient():
+    # A flip-flop whose last state, never written, is taken for its first.
+    automaton = from_table([[0, 0, 1], [1, 0, 1], [2, 0, 1]], start=2, probabilities=[0.5, 0.25, 0.25])
+    model = on_quotient(automaton, np.array([0, 1, 0]), "krohn-rhodes", 64)
+    found = diagnose(model, Simulation(automaton, 64), **QUICK)
+    assert found.accuracy > 0.98
+    assert (found.mechanism, found.quotient) == ("quotient", (0, 1, 0))
 
 
 def test_a_model_of_the_sign_ignores_order_and_is_predicted():

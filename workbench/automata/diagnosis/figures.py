@@ -92,7 +92,7 @@ def probes(diagnosis: "Diagnosis") -> go.Figure:
             z=grid.values.round(3), x=grid.columns.astype(str), y=grid.index, coloraxis="coloraxis"
         )
         figure.add_trace(heatmap, number // columns + 1, number % columns + 1)
-    bar = {"title": "gain over<br>controls", "tickformat": ".0%", "thickness": 12}
+    bar = {"title": {"text": "gain over controls", "side": "right"}, "tickformat": ".0%", "thickness": 12}
     figure.update_layout(coloraxis={"cmin": 0, "cmax": 1, "colorscale": theme.SEQUENTIAL, "colorbar": bar})
     figure.update_yaxes(dtick=1 + table["depth"].max() // 8).update_xaxes(type="category")
     last = table[(table["label"] == labels[0]) & (table["position"] == table["position"].max())]
@@ -105,9 +105,10 @@ def probes(diagnosis: "Diagnosis") -> go.Figure:
 
 def heads(diagnosis: "Diagnosis") -> go.Figure:
     table, figure = diagnosis.heads, go.Figure()
+    roles = table["role"].replace(["dispensable", "other"], "")
     names = [
-        f"L{h.layer}H{h.head}" + (f"<br>{h.role}" if h.role not in ("dispensable", "other") else "")
-        for h in table.itertuples()
+        "<br>".join([f"L{h.layer}H{h.head}", *role.split(" ", 1)])
+        for h, role in zip(table.itertuples(), roles, strict=True)
     ]
     figure.add_bar(x=names, y=table["ablated"], name="mean-ablated", marker_color=theme.VERMILION)
     figure.add_bar(

@@ -29,14 +29,15 @@ SHIPPED = (
 CAPTIONS = {
     "prefixes": "Two inputs differ only in their opening. The stream at a prefix of positions is copied "
     "from one into the other, and the line is the shortest prefix that brings the last answer with it. "
-    "The window is the inputs' length, a power of two.",
+    "The window is the length of these inputs, which may be less than the task's.",
     "middle": "One position is copied, at every layer, from an input with the same symbol there but "
     "another state.",
     "accuracy": "Dotted lines are the best guess from the position and the latest symbol alone.",
     "probes": "Ridge probes, scored on held-out sequences. White is the better of the untrained copy's "
     "score and the majority class, and dark blue is perfect.",
     "heads": "A head's role is the ideal pattern nearest to its own. The role is confirmed if ablating the "
-    "head hurts, and that pattern can stand in for it.",
+    "head hurts, and that pattern can stand in for it. A counter's ideal keeps the head's own weight on "
+    "each symbol. A head near no ideal, or one that does not matter, has no blue bar.",
     "forecast": "Other probabilities are extrapolated from errors and near misses on the training "
     "distribution. Longer inputs, where the model can read them, follow a rule for its mechanism.",
 }
@@ -126,12 +127,13 @@ def forecast_section() -> Section:
     runs = runs[(runs["accuracy"] >= _LEARNED) & (runs["mechanism"] != "sequential")]
     runs = runs[["sweep", "run", *_AUDIT]].dropna()
     error, unchanged = runs[["forecast_error", "unchanged_error"]].mean()
+    better = (runs["forecast_error"] < runs["unchanged_error"]).sum()
     return Section(
         "Forecasting failure",
         (
             "A model errs, or nearly errs, where the symbol counts are ones that training rarely met. The "
             "forecast fits that trend on the training distribution and extends it. It never runs the model "
-            "on a shifted input.",
+            f"on a shifted input. It does better than expecting no change on {better} of {len(runs)} models.",
             Finding(
                 "Accuracy under other token probabilities can be forecast from the training distribution.",
                 (
@@ -179,11 +181,11 @@ def _row(name: str) -> dict[str, object]:
     return {
         "run": name,
         "layers": n_layers,
-        "accuracy": f"{accuracy:.1%}",
+        "accuracy": f"{accuracy:.2%}",
         "diagnosis": found.mechanism,
         "confirmed heads": ", ".join(roles) or "none",
         "L* states": f"{extracted.automaton.n_states}{' (the target)' * extracted.equivalent}",
-        "agreement": f"{extracted.agreement:.0%}",
+        "agreement": f"{extracted.agreement:.1%}",
         "shortest failure": len(extracted.counterexample or ()) or "none found",
     }
 
@@ -219,11 +221,12 @@ def _confusion(known: pd.DataFrame) -> go.Figure:
 
 
 def _spans(parts: pd.DataFrame) -> go.Figure:
-    names = list(parts["run"].unique())
-    figure = make_subplots(1, len(names), subplot_titles=names, shared_yaxes=True, horizontal_spacing=0.02)
+    windows = parts.groupby("run", sort=False)["window"].max()
+    names, titles = windows.index, [f"{name}<br>window {window}" for name, window in windows.items()]
+    figure = make_subplots(1, len(names), subplot_titles=titles, shared_yaxes=True, horizontal_spacing=0.02)
     for column, name in enumerate(names, 1):
         rows = parts[parts["run"] == name]
-        doubling = np.minimum(2.0 ** np.arange(len(rows["spans"].iloc[0])) / rows["window"].max(), 1)
+        doubling = np.minimum(2.0 ** np.arange(len(rows["spans"].iloc[0])) / windows[name], 1)
         lines = [("an exact scan", doubling, {"dash": "dash", "color": theme.GREY, "width": 1.2})]
         lines += [
             (p.mechanism, np.divide(p.spans, p.window), {"color": MECHANISM_COLOURS[p.mechanism]})

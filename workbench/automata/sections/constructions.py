@@ -112,7 +112,8 @@ def _exact(runs: pd.DataFrame) -> Check:
 
 
 def _sizes(runs: pd.DataFrame) -> Table:
-    cells = [f"{run.layers} layers, {run.weights / 1e3:,.0f}k weights" for run in runs.itertuples()]
+    weights = [f"{n / 1e6:.1f}M" if n >= 1e6 else f"{n / 1e3:.0f}k" for n in runs.weights]
+    cells = [f"{layers} layers, {n} weights" for layers, n in zip(runs.layers, weights, strict=True)]
     table = runs.assign(size=cells).pivot(index="automaton", columns="construction", values="size")
     table = (
         table.loc[runs.automaton.unique(), runs.construction.unique()].fillna("–").rename_axis(columns=None)
