@@ -6,7 +6,7 @@ import torch
 
 from workbench import HookedTransformer
 from workbench.automata import analyse, cascade, construct, from_table, load
-from workbench.automata.sections.algebra import shell_game
+from workbench.automata.chapter.algebra import shell_game
 from workbench.errors import InputError
 
 SOLVABLE = [

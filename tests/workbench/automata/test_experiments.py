@@ -3,8 +3,7 @@ import pytest
 
 import workbench as wb
 from workbench.automata import Simulation, construct, from_table, load
-from workbench.automata.chapter import chapter, run_chapter
-from workbench.automata.experiments import depth, recorded, supervision
+from workbench.automata.chapter import chapter, depth, recorded, run_chapter, supervision
 from workbench.automata.experiments.calibration import read_calibration
 from workbench.automata.experiments.planted import rotated, side_by_side
 from workbench.findings import Finding

@@ -1,1 +1,1 @@
-"""The experiments on trained models: calibration of the diagnosis, and the four questions of the paper."""
+"""Models of known mechanism, and the calibration of the diagnosis on them."""

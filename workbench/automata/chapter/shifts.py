@@ -7,8 +7,7 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from probes import theme
-from workbench.automata.diagnosis.figures import LEGEND_BELOW, SHARE_AXIS
-from workbench.automata.experiments.recorded import (
+from workbench.automata.chapter.recorded import (
     COLOURS,
     LENGTH_COLUMNS,
     SKEW_COLUMNS,
@@ -17,6 +16,7 @@ from workbench.automata.experiments.recorded import (
     recorded,
     scale,
 )
+from workbench.automata.diagnosis.figures import LEGEND_BELOW, SHARE_AXIS
 from workbench.automata.loading import load
 from workbench.automata.task import Simulation
 from workbench.findings import Check, Figure, Finding, Section, Table
@@ -48,7 +48,7 @@ def brittleness_section() -> Section:
     )
     title = (
         f"On skewed parity the transformer falls to {skewed:.0%}, and at four times the length to "
-        f"{ours['accuracy_x4']:.0%}. The GRU's lowest is {recurrent.min():.0%}"
+        f"{ours['accuracy_x4']:.0%}. The GRU's lowest is {recurrent.min():.1%}"
     )
     return Section(
         "Question 3: brittleness",
@@ -145,7 +145,14 @@ def _shift_figure(runs: pd.DataFrame, colours: dict[str, str], title: str) -> go
     for row, name in enumerate(names, 1):
         line = {"dash": "dot", "color": theme.GREY, "width": 1}
         note = {"text": "chance", "font": {"color": theme.GREY}}
-        figure.add_hline(y=1 / load(name).n_states, line=line, annotation=note, row=row, col="all")
+        figure.add_hline(
+            y=1 / load(name).n_states,
+            line=line,
+            annotation=note,
+            annotation_position="bottom left",
+            row=row,
+            col="all",
+        )
         figure.update_yaxes(title=f"accuracy on {name}", row=row, col=1)
     for column, (axis, label) in enumerate(
         [(SKEW_COLUMNS, "Pr(1)"), (LENGTH_COLUMNS, "length / training length")], 1

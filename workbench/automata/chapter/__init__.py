@@ -2,14 +2,14 @@
 
 from typing import cast
 
+from workbench.automata.chapter.algebra import algebra_section, own_algebra_section
+from workbench.automata.chapter.constructions import constructions_section
+from workbench.automata.chapter.depth import depth_section
+from workbench.automata.chapter.diagnoses import diagnosis_section, forecast_section, run_sections
+from workbench.automata.chapter.recorded import answered
+from workbench.automata.chapter.shifts import brittleness_section, guiding_section
+from workbench.automata.chapter.supervision import supervision_section
 from workbench.automata.diagnosis import diagnose
-from workbench.automata.experiments.depth import depth_section
-from workbench.automata.experiments.diagnoses import diagnosis_section, forecast_section, run_sections
-from workbench.automata.experiments.recorded import answered
-from workbench.automata.experiments.shifts import brittleness_section, guiding_section
-from workbench.automata.experiments.supervision import supervision_section
-from workbench.automata.sections.algebra import algebra_section, own_algebra_section
-from workbench.automata.sections.constructions import constructions_section
 from workbench.automata.task import Simulation
 from workbench.findings import Chapter, Section
 from workbench.training.runs import Run

@@ -10,13 +10,13 @@ from plotly.subplots import make_subplots
 from torch import nn
 
 from probes import theme
+from workbench.automata.chapter.recorded import answered, recorded
 from workbench.automata.diagnosis import Diagnosis, diagnose
 from workbench.automata.diagnosis.examination import audit
 from workbench.automata.diagnosis.extraction import extract
 from workbench.automata.diagnosis.figures import LEGEND_BELOW, MECHANISM_COLOURS, SHARE_AXIS
 from workbench.automata.diagnosis.subject import Subject
 from workbench.automata.experiments.calibration import read_calibration
-from workbench.automata.experiments.recorded import answered, recorded
 from workbench.automata.task import Simulation
 from workbench.errors import InputError
 from workbench.findings import Check, Figure, Finding, Listing, Section, Table

@@ -6,8 +6,8 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from probes import theme
+from workbench.automata.chapter.recorded import recorded, scale
 from workbench.automata.diagnosis.figures import LEGEND_BELOW, MECHANISM_COLOURS
-from workbench.automata.experiments.recorded import recorded, scale
 from workbench.findings import Check, Figure, Finding, Section
 
 # Liu et al.: the best of 20 runs, at length 100 and width 512.

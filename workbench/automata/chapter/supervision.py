@@ -5,8 +5,8 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from probes import theme
+from workbench.automata.chapter.recorded import COLOURS, add_published, add_seeds, recorded, scale
 from workbench.automata.diagnosis.figures import LEGEND_BELOW, SHARE_AXIS
-from workbench.automata.experiments.recorded import COLOURS, add_published, add_seeds, recorded, scale
 from workbench.automata.loading import load
 from workbench.findings import Check, Figure, Finding, Section, Table
 

@@ -13,10 +13,10 @@ from probes import theme
 from workbench.automata.algebra.analysis import analyse
 from workbench.automata.algebra.holonomy import cascade
 from workbench.automata.automaton import Automaton
+from workbench.automata.chapter.algebra import CATALOGUE, shell_game
 from workbench.automata.constructions import construct
 from workbench.automata.constructions.gridworld import corridor
 from workbench.automata.loading import load
-from workbench.automata.sections.algebra import CATALOGUE, shell_game
 from workbench.automata.task import Simulation
 from workbench.findings import Check, Figure, Finding, Section, Table
 

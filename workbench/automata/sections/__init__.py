@@ -1,1 +1,0 @@
-"""The sections of the report on algebra and on constructions."""
