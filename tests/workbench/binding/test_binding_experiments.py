@@ -9,6 +9,7 @@ from workbench.binding.chapter import chapter, run_chapter
 from workbench.binding.diagnosis import measure
 from workbench.binding.rules import BIND_NEXT, NO_UPDATE, SHIFT
 from workbench.binding.surgery import AT_ONCE
+from workbench.binding.trial import Trial, random_rotation
 from workbench.findings import Figure
 
 # Four digits keep the constructions quick, and leave hundreds of test sequences.
@@ -44,7 +45,22 @@ def test_surgery_needs_the_planted_roles(task, planted, wrong):
     surgery = binding.swap_filler(model, task, planted)
     assert surgery.success == surgery.overall.set_index("edit")["accuracy"][AT_ONCE] == 1
     assert surgery.control < 0.1
-    assert binding.swap_filler(model, task, lambda digits: [0] * len(digits)).success < 0.3
+    assert binding.swap_filler(model, task, "bag-of-words").success < 0.3
+
+
+def test_the_random_edit_is_the_swap_turned(monkeypatch):
+    turn = random_rotation(torch.empty(40), seed=0)
+    torch.testing.assert_close(turn @ turn.T, torch.eye(40))
+    monkeypatch.setattr(
+        "workbench.binding.surgery.random_rotation", lambda like, seed: torch.eye(40).to(like)
+    )
+    assert binding.swap_filler(binding.construct(COPY), COPY, "left-to-right").control == 1
+
+
+def test_experiments_fit_on_training_sequences_and_score_on_unseen_ones():
+    trial = Trial.of(binding.construct(COPY), COPY)
+    assert torch.equal(trial.tokens[~trial.held_out].cpu(), COPY.sequences("train", 10_000).tokens)
+    assert torch.equal(trial.tokens[trial.held_out].cpu(), COPY.sequences("test", 2_000).tokens)
 
 
 @pytest.mark.parametrize(("task", "planted", "wrong"), PLANTED)

@@ -93,6 +93,7 @@ def test_shipped_models_get_whole_unseen_sequences_right(name):
     assert wb.accuracy(run.model, run.task, whole=True) >= 0.99
 
 
+@pytest.mark.slow
 def test_a_gru_learns_to_reverse():
     task = Binding(operation="reverse", length=3)
     run = wb.train(task, recipe={"steps": 250, "lr": 0.01, "warmup": 10}, progress=False)

@@ -1,4 +1,5 @@
 import json
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -6,7 +7,7 @@ import torch
 import probes
 import workbench as wb
 from workbench.counting import Counting, construct
-from workbench.counting.diagnosis import diagnose, measure
+from workbench.counting.diagnosis import answers, diagnose, fit_formulas, measure
 from workbench.counting.diagnosis.drift import ScoreTable
 from workbench.counting.diagnosis.forecast import standard_shifts
 from workbench.counting.reading import ENCODER_PATTERN, record
@@ -46,6 +47,27 @@ def test_names_the_planted_failure_and_no_other(bracket, task):
         wb.accuracy(construct(task, "]"), task.vary(regions=3)), abs=0.02
     )
     assert {forecast.accuracy for forecast in forecasts.values()} == {1}
+
+
+def test_verifying_runs_the_given_model_on_fresh_sequences(bracket, task):
+    own, other = (
+        bracket.verify(construct(task, bias)).set_index("shift").loc["fewer_regions"] for bias in ("]", "BoS")
+    )
+    assert own.agreement == own.wrong_matched == 1
+    # The formula is exact here, so only other sequences can give another accuracy.
+    assert own.measured != pytest.approx(own.forecast, abs=1e-6)
+    assert (other.measured, other.wrong) == (1, 0)
+    assert other.agreement == pytest.approx(own.measured)
+
+
+def test_faithfulness_is_scored_on_sequences_that_were_not_fitted(task):
+    with (
+        patch("workbench.counting.diagnosis.fit_formulas", wraps=fit_formulas) as fitting,
+        patch("workbench.counting.diagnosis.answers", wraps=answers) as scoring,
+    ):
+        diagnose(construct(task), task)
+    tokens = torch.cat([fitting.call_args.args[2], scoring.call_args.args[2].tokens])
+    assert len(tokens.unique(dim=0)) == len(tokens)
 
 
 def test_blames_each_region_on_its_own_token(task):
@@ -96,6 +118,7 @@ def test_the_model_sees_only_its_own_distribution_and_predict_never_runs_it(task
         weight.data.zero_()
     for part in (model.encoder, model.encoder.blocks[0].attn, model.decoder.blocks[0].attn):
         monkeypatch.delattr(type(part), "forward")
+    monkeypatch.delattr("workbench.models.stack.by_token_type")
     assert torch.equal(diagnosis.predict(shifted), expected)
 
 

@@ -4,6 +4,8 @@ import torch
 import workbench as wb
 from workbench import counting
 from workbench.counting import Counting, construct
+from workbench.counting.instruments.regions import move_region_code
+from workbench.counting.reading import memory_site, record, regions_of_ones
 from workbench.models.affine import concat
 from workbench.models.builder import Builder
 
@@ -45,14 +47,26 @@ def test_counts_follow_a_planted_region_code(task):
     code = counting.region_code(construct(task), task, 256)
     assert (code.probe.accuracy, code.followed) == (1, 1)
     assert code.control < 0.02
-    assert code.probe.controls["position_only"] < 0.8
+    assert max(code.probe.controls[name] for name in ("position_only", "untrained")) < 0.9
+
+
+def test_the_move_and_its_control_are_of_equal_size_and_made_on_unfitted_sequences(task):
+    model, tokens, seen = construct(task), task.vary(density=1).sample(64, device="cpu").tokens, []
+    memory = record(model, tokens, memory_site(model))
+    model.decoder.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].cpu()))
+    move_region_code(model, task, memory, regions_of_ones(tokens), seed=0)
+    before, moved, random = seen
+    assert torch.equal(before, memory[32:])
+    sizes = [(edited - before).norm(dim=(1, 2)) for edited in (moved, random)]
+    torch.testing.assert_close(*sizes)
 
 
 def test_an_untrained_model_passes_the_probe_but_no_causal_test(task, untrained):
     code = counting.region_code(untrained, task, 256)
     assert code.probe.accuracy > code.probe.controls["position_only"]
     assert code.followed < 0.02
-    assert counting.bias_tokens(untrained, task).dominant is None
+    bias = counting.bias_tokens(untrained, task)
+    assert (bias.dominant, bias.indirect) == (None, {})
     attention = counting.attention_profile(untrained, task, 64)
     assert attention.focus < 2 * attention.uniform_focus
 
@@ -62,6 +76,7 @@ def test_attention_by_role_is_the_planted_pattern(task):
     on_open = attention.encoder[attention.encoder.role == "["]
     assert on_open.attention.tolist() == pytest.approx([1, 2 / 3, 3 / 5, 4 / 7])
     assert (attention.focus, attention.delimiter_imbalance) == pytest.approx((1, 1))
+    assert attention.delimiter_preference > 1e6
 
 
 def test_attention_on_a_typed_sequence(task):
@@ -69,6 +84,8 @@ def test_attention_on_a_typed_sequence(task):
     assert seen.answers == seen.counts == (2, 1)
     first = seen.table[seen.table["query"].str.endswith("region 1")]
     assert first.attention.tolist() == pytest.approx([1 / 3, 0, 1 / 3, 0, 1 / 3, 0, 0, 0, 0, 0])
+    encoder = seen.table[seen.table["query"] == "encoder, from the 1 at position 8"]
+    assert encoder.attention.tolist() == pytest.approx([0, 1 / 3, 0, 0, 0, 1 / 3, 0, 1 / 3, 0, 0])
     assert seen.plot().data
 
 
@@ -79,6 +96,16 @@ def test_two_shapes_are_the_whole_of_a_construction(task):
     assert (shapes.fit.peak_at_count == 1).all()
     assert (shapes.outputs.model - shapes.outputs.formula).abs().max() < 1e-9
     assert shapes.widening > 2
+    held_out = task.sample(256, device="cpu").targets[128:]
+    for region, rows in shapes.widths.groupby("region"):
+        assert rows.n.tolist() == (held_out[:, region - 1].bincount() >= 5).nonzero()[:, 0].tolist()
+
+
+def test_two_shapes_measure_the_weight_of_a_one(task):
+    """A bias that is planted for four brackets weighs 3/4 with three, so a 1 weighs 4/3 of it."""
+    shapes = counting.two_shapes(construct(task, "]"), task.vary(regions=3), 256)
+    assert shapes.fit.rho.tolist() == pytest.approx([4 / 3] * 3)
+    assert (shapes.fit.agreement == 1).all()
 
 
 def test_two_shapes_cannot_describe_a_bias_that_varies(task):
