@@ -6,6 +6,7 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from probes import theme
+from probes.result import error_bars
 
 
 def accuracy_bars(
@@ -15,20 +16,12 @@ def accuracy_bars(
     figure, colours = go.Figure(), colours or {}
     spare = iter(colour for colour in theme.PALETTE if colour not in colours.values())
     for name, rows in table.groupby(series, sort=False):
-        accuracy = rows["accuracy"]
-        whiskers = None
-        if "low" in rows:
-            whiskers = {
-                "array": rows["high"] - accuracy,
-                "arrayminus": accuracy - rows["low"],
-                "thickness": 1,
-            }
         figure.add_bar(
             x=rows[x].map(theme.text),
-            y=accuracy,
+            y=rows["accuracy"],
             name=theme.text(name),
             marker_color=colours.get(name) or next(spare),
-            error_y=whiskers,
+            error_y=error_bars(rows, "accuracy") if "low" in rows else None,
         )
     figure.update_xaxes(type="category").update_yaxes(range=[0, 1.04], tickformat=".0%")
     return figure.update_layout(showlegend=True)

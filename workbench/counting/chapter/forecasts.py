@@ -119,9 +119,9 @@ def side_by_side_section(runs: Sequence[Run], audit: Audit) -> Section:
     return Section(
         "Equal accuracy, different failures",
         (
-            "In training, the length and the number of regions never change, so any of several counts can "
-            "serve as the constant. Accuracy cannot tell which a model took, and the choice decides where "
-            "it fails.",
+            "Training never changes the number of regions, and ends at one length, so any of several counts "
+            "can serve as the constant. Accuracy cannot tell which a model took, and the choice decides "
+            "where it fails.",
             Table(
                 "three-models",
                 pd.DataFrame(origins, columns=["model", "accuracy", "bias tokens", "how it was obtained"]),

@@ -79,7 +79,7 @@ def ground_truth_section() -> Section:
             ),
             Table(
                 "ground-truth",
-                table,
+                table.drop(columns="planted"),
                 "The instruments on four constructions and an untrained model, at length 64.",
             ),
             Finding(
