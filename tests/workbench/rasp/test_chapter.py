@@ -3,6 +3,7 @@ import pytest
 import workbench as wb
 from workbench.rasp.chapter import chapter, run_chapter
 from workbench.rasp.diagnosis import measure
+from workbench.rasp.experiments import commonest_answers
 from workbench.training.sweeps.results import read_sweep
 
 
@@ -12,6 +13,11 @@ def test_a_shipped_run_gives_what_the_sweep_recorded():
     measured = measure(run.model, run.task)
     for column in ("overlap", "decoding", "swaps_followed"):
         assert measured[column] == pytest.approx(recorded[column], abs=0.02)
+
+
+def test_the_commonest_count_is_that_of_a_token_that_occurs_once():
+    alone = sum(n * (7 / 8) ** (n - 1) for n in range(1, 9)) / sum(range(1, 9))
+    assert commonest_answers(read_sweep("rasp"))["histogram"] == pytest.approx(alone, abs=0.02)
 
 
 def test_a_users_run_gets_a_page():

@@ -98,6 +98,12 @@ def test_random_programs():
     assert_no_silent_disagreement(range(30), 4)
 
 
+def test_the_census_counts_a_wrong_model(monkeypatch):
+    monkeypatch.setattr(r.Compiled, "run", lambda self, sequences: [["wrong"]])
+    table = census(range(2), 3)
+    assert table.disagreements.sum() == table.inputs.sum() > 0
+
+
 @pytest.mark.slow
 def test_many_random_programs():
     assert_no_silent_disagreement(range(200), 5)

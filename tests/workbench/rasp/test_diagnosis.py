@@ -1,12 +1,17 @@
 import json
+from dataclasses import replace
 
+import pandas as pd
 import pytest
 import torch
 
 import workbench as wb
 from workbench import rasp as r
 from workbench.rasp.diagnosis import measure
+from workbench.rasp.diagnosis.decoding import decodes
 from workbench.rasp.diagnosis.heads import overlap
+from workbench.rasp.diagnosis.subject import Subject
+from workbench.rasp.diagnosis.swaps import swap_variables
 
 SAME, EARLIER = r.select(r.tokens, r.tokens, "=="), r.select(r.indices, r.indices, "<")
 SPLIT_HISTOGRAM = r.selector_width(SAME & EARLIER) + r.selector_width(SAME & ~EARLIER)
@@ -14,6 +19,12 @@ SPLIT_HISTOGRAM = r.selector_width(SAME & EARLIER) + r.selector_width(SAME & ~EA
 
 def compiled(name):
     return r.compile(r.library.PROGRAMS[name], r.library.BRACKETS.get(name, "abcd"), 6)
+
+
+@pytest.fixture(scope="module")
+def reversing():
+    own = compiled("reverse")
+    return r.check(own.model, own.task, n=400)
 
 
 @pytest.mark.parametrize("name", r.library.PROGRAMS)
@@ -80,6 +91,48 @@ def test_an_untrained_model_shows_nothing():
     found = wb.diagnose(model, task)
     assert found.mechanism == "undetermined"
     assert not found.scores.passed.any()
+
+
+def test_the_untrained_controls_lack_what_the_model_has(reversing):
+    assert reversing.heads.set_index("selector").untrained["reverse"] < 0.5
+    assert reversing.decoding.set_index("variable").untrained["reverse"] < 0.6
+
+
+def test_even_attention_in_a_causal_model_is_over_the_prefix():
+    own = r.compile(r.aggregate(r.select(r.indices, r.indices, "<="), r.tokens), [0, 1], 4, causal=True)
+    assert r.check(own.model, own.task, n=200).heads.uniform.item() == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("table", "failing", "mechanism"),
+    [
+        ("swaps", 0, "part of the program"),
+        ("decoding", 0, "part of the program"),
+        ("heads", 0, "part of the program"),
+        # Only the head for the length is left, and even attention would match that.
+        ("heads", 1, "not the program"),
+    ],
+)
+def test_one_failed_row_changes_the_verdict(reversing, table, failing, mechanism):
+    rows = getattr(reversing, table)
+    assert replace(reversing, **{table: rows.assign(passed=rows.index != failing)}).mechanism == mechanism
+
+
+def test_a_probe_must_beat_its_controls_unless_it_is_almost_perfect():
+    scores, controls = pd.Series([0.96, 0.96, 0.94, 0.995]), pd.Series([0.9, 0.93, 0.0, 1.0])
+    assert decodes(scores, controls).tolist() == [True, False, False, True]
+
+
+def test_a_swap_is_fitted_without_the_sequences_that_score_it(monkeypatch):
+    own = compiled("reverse")
+    subject = Subject(own.model, own.task, own.task, n=400, seed=0)
+    capture = subject.capture
+
+    def first_half(model, sites):
+        return {site: torch.cat([x[:200], x[200:] * torch.nan]) for site, x in capture(model, sites).items()}
+
+    monkeypatch.setattr(subject, "capture", first_half)
+    assert swap_variables(subject).followed.tolist() == [1, 1]
 
 
 def test_overlap_by_hand():

@@ -48,7 +48,7 @@ def test_every_stage_agrees_with_a_textbook_simulator_at_every_step(seed):
     assert plain(islice(machine.configurations(), 26)) == history
     queue = turing.trace(machine, max_steps=25, stage="queue")
     interpreted = turing.trace(machine, max_steps=25, stage="queue", universal=True)
-    transformer = turing.trace(machine, max_steps=25)
+    transformer = turing.trace(machine, max_steps=25, max_tokens=2000)
     assert torch.equal(transformer.tokens, queue.tokens)
     for traced in (queue, interpreted, transformer):
         assert plain(traced.configurations) == history
@@ -142,7 +142,7 @@ def test_the_weights_are_small_integers_and_keep_their_names_in_bytes():
 def test_the_same_bytes_are_exact_at_windows_of_16_and_4096(dtype):
     machine = turing.load("increment")
     models = [turing.stored_in(turing.construct(machine, window), dtype) for window in (16, 4096)]
-    assert digest(models[0]) == digest(models[1])
+    assert digest(models[0]) == digest(models[1]) != digest(turing.construct(machine, oldest_score=5))
     for model, tape in zip(models, ("1" * 14, "10" * 2047), strict=True):
         outcome = turing.run(machine, tape, space=model.cfg.window, model=model)
         assert (outcome.tape, outcome.window) == (f"{int(tape, 2) + 1:b}", model.cfg.window)
@@ -156,7 +156,7 @@ def test_a_type_that_loses_the_weights_loses_the_result():
 def test_softmax_is_exact_within_the_guarantee_and_fails_beyond_it():
     table = experiments.window_by_score([6])
     assert 2 <= table.guaranteed[0] <= table.measured[0] < 1000
-    assert turing.largest_exact_window(turing.construct(BB4)) > 1e52
+    assert turing.largest_exact_window(turing.construct(BB4)) == pytest.approx(7.7e52, rel=0.01)
 
 
 def test_incremental_logits_are_those_of_the_ordinary_forward_pass():

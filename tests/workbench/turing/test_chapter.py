@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import islice, pairwise
 
 import pytest
 
@@ -13,6 +14,7 @@ def test_probes_find_the_scanned_symbol_only_after_attention():
     assert after.accuracy == 1
     assert before.accuracy < 0.6
     assert after.controls["shuffled"] < 0.6
+    assert after.controls["untrained"] < 0.6
 
 
 def test_probe_labels_line_up_with_tokens_after_left_moves_too():
@@ -26,6 +28,21 @@ def test_wrong_steps_counts_a_changed_cell_and_an_early_halt():
     assert experiments.wrong_steps(traced) == 0
     assert experiments.wrong_steps(replace(traced, configurations=first)) == 1
     assert experiments.wrong_steps(replace(traced, configurations=[*first, replace(last, cells="1")])) == 1
+
+
+def test_agreement_counts_the_tokens_that_the_transformer_misses(monkeypatch):
+    monkeypatch.setattr(
+        "workbench.turing.tracing.decode", lambda queue, _, prompt: islice(queue.run(prompt), 3)
+    )
+    (row,) = experiments.agreement([turing.load("bb2")], max_steps=10).itertuples()
+    assert (row.steps, row.wrong_steps, row.wrong_tokens) == (6, 0, row.tokens - 3)
+
+
+def test_a_move_costs_one_token_to_the_right_s_to_the_left_and_one_more_to_stay():
+    machine = turing.load("increment")
+    moves = [after.head - before.head for before, after in pairwise(machine.configurations())]
+    tokens = sum({1: 1, -1: 20, 0: 21}[move] for move in moves) + 1  # The last one says "halt".
+    assert experiments.tokens_by_space([machine], [20]).tokens_per_step.item() == tokens / len(moves)
 
 
 def test_each_step_s_token_sits_in_the_column_of_the_cell_that_it_wrote():

@@ -16,7 +16,7 @@ COLUMNS = ["variable", "program_layer", "site", "metric", "score", *CONTROLS, "c
 
 
 def decode_variables(subject: Subject) -> pd.DataFrame:
-    """A row per variable and site. A probe passes with 0.95, and at most half the best control's error."""
+    """A row per variable and site."""
     layout, model = subject.layout, subject.model
     touched = {each for op in layout.clauses for each in layout.operands(op)}
     variables = {
@@ -41,11 +41,13 @@ def decode_variables(subject: Subject) -> pd.DataFrame:
     table = found.table.rename(columns={"label": "variable"}).reindex(columns=COLUMNS)
     table["program_layer"] = [layout.stage[variables[name]] - 1 for name in table.variable]
     table["control"] = table[CONTROLS].max(axis=1)
-    # A variable that token or position gives away leaves the controls no error to halve.
-    table["passed"] = (table.score >= DECODED) & (
-        1 - table.score <= ((1 - table.control) / 2).clip(lower=0.01)
-    )
+    table["passed"] = decodes(table.score, table.control)
     return table
+
+
+def decodes(score: pd.Series, control: pd.Series) -> pd.Series:
+    """0.95 with half the control's error, or else 0.99: a token or position may leave no error to halve."""
+    return (score >= DECODED) & (1 - score <= ((1 - control) / 2).clip(lower=0.01))
 
 
 def _varies(subject: Subject, op: SOp) -> bool:
