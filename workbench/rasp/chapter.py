@@ -160,9 +160,9 @@ def _calibration() -> Section:
                 "verdicts",
                 figures.verdicts(table, title),
                 table,
-                "Compiled models, whose programs are known, and an untrained one. The two histograms give "
-                "the same answers on every input, so only the tests on the model's insides can tell them "
-                "apart.",
+                "Compiled models, whose programs are known, and an untrained one. `split_histogram` adds two "
+                "counts, and has `histogram`'s answers on every input: only the tests on a model's insides "
+                "can tell them apart.",
             ),
             Finding(
                 "The hypothesis test finds the program that a model runs, and no other.", checks, ours=True
@@ -244,7 +244,7 @@ def _attention(sweep: Sweep, cells: pd.DataFrame) -> Section:
                 table,
                 "Means over each program's selectors and swapped variables; a compiled model scores 1 on "
                 "both. The controls are even attention or an untrained model (left), and a random edit "
-                "(right).",
+                "(right). Dashed lines are the bars that each selector or variable must clear.",
                 sweep.command,
             ),
             Finding(

@@ -7,6 +7,8 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from probes import theme
+from workbench.rasp.diagnosis.heads import MATCH
+from workbench.rasp.diagnosis.swaps import FOLLOWED
 from workbench.rasp.display import draw_matrix
 
 SIZES = {"program size": theme.BLUE, "a head fewer": theme.ORANGE, "a layer fewer": theme.VERMILION}
@@ -66,11 +68,11 @@ def accuracy_by_size(table: pd.DataFrame, title: str) -> go.Figure:
 def resemblance(table: pd.DataFrame, title: str) -> go.Figure:
     """Attention overlap and swaps, without and with supervision, beside their controls."""
     panels = {
-        "attention overlap with the selectors": ("overlap", ["overlap_uniform", "overlap_untrained"]),
-        "swaps followed": ("swaps_followed", ["swaps_random"]),
+        "attention overlap with the selectors": ("overlap", ["overlap_uniform", "overlap_untrained"], MATCH),
+        "swaps followed": ("swaps_followed", ["swaps_random"], FOLLOWED),
     }
     figure = make_subplots(cols=2, shared_yaxes=True, horizontal_spacing=0.07)
-    for column, (label, (score, controls)) in enumerate(panels.items(), 1):
+    for column, (label, (score, controls, bar)) in enumerate(panels.items(), 1):
         control = table.groupby("program", sort=False)[controls].max().max(axis=1)
         by_case = table.set_index(["case", "program"])[score]
         series = [
@@ -84,6 +86,7 @@ def resemblance(table: pd.DataFrame, title: str) -> go.Figure:
                 x=scores, y=scores.index, name=name, mode="markers", marker=marker, legendgroup=name
             )
             figure.add_trace(points.update(showlegend=column == 1), row=1, col=column)
+        figure.add_vline(bar, line={"dash": "dash", "width": 1, "color": theme.INK}, col=column)
         figure.update_xaxes(title_text=label, range=[-0.04, 1.04], showgrid=True, col=column)
     return theme.style(figure.update_yaxes(autorange="reversed"), title, y="task")
 

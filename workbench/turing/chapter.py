@@ -14,6 +14,7 @@ from workbench.turing.universal import Universal
 from workbench.turing.weights import construct, largest_exact_window, stored_in
 
 _RANDOM_MACHINES = 40
+_SUPERSCRIPT = str.maketrans("0123456789", "⁰¹²³⁴⁵⁶⁷⁸⁹")
 _BEAVER = CATALOGUE["bb4"]
 
 
@@ -122,7 +123,7 @@ def _size(sizes: pd.DataFrame) -> Section:
     values = torch.cat([weight.detach().flatten() for weight in model.parameters()]).unique().int().tolist()
     narrow = [trace(_BEAVER, model=stored_in(model, dtype)) for dtype in (torch.int8, torch.float8_e4m3fn)]
     wrong = sum(experiments.wrong_steps(traced) + (traced.status != "halted") for traced in narrow)
-    exponent = int(math.log10(largest_exact_window(model)))
+    exponent = str(int(math.log10(largest_exact_window(model)))).translate(_SUPERSCRIPT)
     softness = experiments.window_by_score(range(3, 8))
     checks = (
         Check("Different sets of weights, byte for byte", sizes.digest.nunique(), "≤", 1, "d"),
@@ -160,7 +161,7 @@ def _size(sizes: pd.DataFrame) -> Section:
             f"The busy beaver's weights take {len(values)} values: {', '.join(map(str, values))}. "
             "The largest is the oldest token's score. The proof uses hardmax; this model's softmax leaks a "
             "little attention to every other token. So strictly the score must grow like log s. With this "
-            f"one, the tokens are provably exact up to a window of 10^{exponent}.",
+            f"one, the tokens are provably exact up to a window of 10{exponent}.",
             Figure(
                 "softmax",
                 figures.softness(softness),
@@ -204,9 +205,9 @@ def _universal(table: pd.DataFrame) -> Section:
         "One set of weights for all machines",
         (
             "The same construction turns any queue machine into a transformer, including an interpreter that "
-            "finds its program in the queue. It takes any number of states, and up to eight symbols. This is "
-            "the two-state busy beaver as that model reads it. A star lights the current state's row, and "
-            "the bits say how many rows to skip to the next state.",
+            "finds its program in the queue. Its weights allow eight symbols, and any number of states. "
+            "This is the two-state busy beaver as that model reads it. A star lights the current state's "
+            "row, and the bits say how many rows to skip to the next state.",
             Listing(description.replace(" | row", "\nrow").replace(" | if", "\n    if").replace(" | ", ", ")),
             Table("universal", _shown(table), "One model, with a different description in each prompt."),
             Finding("One transformer runs any machine whose description is in its prompt.", (check,)),
