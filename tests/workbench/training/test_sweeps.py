@@ -126,7 +126,7 @@ def test_failures_are_recorded_and_only_they_are_tried_again(tmp_path, in_proces
             f"d_model = {list(range(8, 200))}\nd_mlp = {list(range(99))}",
             "more than 10,000 cells",
         ),
-        ("[0, 1, 2]", "[" * 5000, "not UTF-8 TOML"),
+        ("[0, 1, 2]", "[" * 5000, "not valid TOML"),
     ],
     ids=range(11),
 )

@@ -1,6 +1,7 @@
 """Reading a sweep file into cells, each checked before anything trains."""
 
 import hashlib
+import io
 import itertools
 import json
 import math
@@ -15,6 +16,7 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from workbench.errors import InputError
+from workbench.input_files import read_input
 from workbench.models.base import ModelConfig
 from workbench.settings import Settings
 from workbench.shipped import DATA
@@ -82,18 +84,19 @@ def read_plan(file: str | Path, task_type: Callable[[str], type[Task]]) -> Plan:
     path = shipped if not Path(file).is_file() and shipped.is_file() else Path(file)
     if not path.is_file():
         raise InputError(f"there is no sweep file at {file}")
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{file} is larger than a sweep file may be, {MAX_BYTES:,} bytes")
+    return read_input(path, MAX_BYTES, lambda content: _plan(content, path.parent, task_type))
+
+
+def _plan(content: bytes, folder: Path, task_type: Callable[[str], type[Task]]) -> Plan:
+    text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
     try:
-        text = path.read_text(encoding="utf-8-sig")
-        grid = list(_grid(SweepFile(**tomllib.loads(text))))
-        # A file that the sweep names, such as an automaton, is found beside the sweep file.
-        with chdir(path.parent):
-            cells = [_cell(case, choices, task_type) for case, choices in grid]
-    except (UnicodeDecodeError, tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"{file} is not UTF-8 TOML: {error}") from None
-    except InputError as error:
-        raise InputError(f"{file}: {error}") from None
+        tables = tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"not valid TOML: {error}") from None
+    grid = list(_grid(SweepFile(**tables)))
+    # A file that the sweep names, such as an automaton, is found beside the sweep file.
+    with chdir(folder):
+        cells = [_cell(case, choices, task_type) for case, choices in grid]
     return Plan(text, tuple({cell.label: cell for cell in cells}.values()))
 
 
