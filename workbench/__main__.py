@@ -12,6 +12,7 @@ COMMANDS = {
     "train": ("commands.train", "train a model on a task"),
     "diagnose": ("commands.diagnose", "name a run's algorithm, and forecast its failures"),
     "sweep": ("commands.sweep", "train a grid of tasks, models, recipes and seeds"),
+    "report": ("report.__main__", "write the HTML report, as `python -m workbench.report` does"),
     "cache": ("commands.cache", "list or clear the cached activations and report pages"),
 } | {
     study.command[0]: (f"{study.name}.command", study.command[1])
@@ -27,7 +28,6 @@ def main(arguments: list[str]) -> int | None:
     if name in ("-h", "--help"):
         print("usage: python -m workbench COMMAND [--help]\n")
         print(*(f"  {command:<11}{purpose}" for command, (_, purpose) in COMMANDS.items()), sep="\n")
-        print("\nThe report is written by `python -m workbench.report`.")
         return 0
     if name not in COMMANDS:
         raise unknown("command", name, COMMANDS)

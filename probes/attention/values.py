@@ -62,6 +62,11 @@ class ValueDecomposition(Result):
         )
 
     def summary(self) -> str:
+        if self.error > 0.5:
+            return (
+                f"The roles' direct terms do not rebuild the logits (relative error {self.error:.2g}): "
+                "later layers do the work"
+            )
         table = self.table[: len(self.roles)]
         return (
             f"Of the roles, {table.term[table['size'].idxmax()]} adds most to the logits; "

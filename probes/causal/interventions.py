@@ -135,4 +135,8 @@ def paired(model: nn.Module, base: Any, source: Any, mask: Tensor | None) -> tup
         raise ValueError(f"base and source must have the same shape, not {shapes}")
     if any(feed.mask is not None for feed in feeds) and not feeds[0].ends.equal(feeds[1].ends):
         raise ValueError("each base must end at the same position as its source; pad them on the left")
+    # One mask cannot tell that a source is longer than its base, but real tokens under the padding can.
+    shared, differs = None if mask is None else feeds[0].mask, feeds[0].main != feeds[1].main
+    if shared is not None and differs[~shared].any():
+        raise ValueError("base and source differ where the mask says padding, so one mask cannot fit both")
     return feeds

@@ -135,6 +135,7 @@ def patch_sweep(
             Otherwise "accuracy", "loss", or `metric(logits, targets)` giving one number per sequence,
             where `logits` has lost its position axis unless `output` is None.
         targets: one entry per sequence for the metric; by default the model's answers on `source`.
+        mask: true at the real tokens of both inputs. Each base must end where its source does.
     """
     if by not in _STEPS:
         raise ValueError(f"by must be one of {', '.join(_STEPS)}, not {by!r}")

@@ -5,14 +5,26 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-Inputs = Tensor | Mapping[str, Tensor]
+
+@runtime_checkable
+class Tokens(Protocol):
+    """A batch that brings its own padding mask."""
+
+    @property
+    def tokens(self) -> Tensor: ...
+
+    @property
+    def mask(self) -> Tensor | None: ...
+
+
+Inputs = Tensor | Tokens | Mapping[str, Tensor]
 Item = TypeVar("Item")
 # The label, target or role of a token that is left out.
 IGNORE = -100
@@ -28,7 +40,9 @@ class Feed:
 
     @classmethod
     def of(cls, inputs: Any, mask: Any = None) -> "Feed":
-        """Accept a tensor, an array, or keyword tensors such as a Hugging Face tokenizer returns."""
+        """Accept a tensor, an array, a batch, or keyword tensors such as a tokenizer returns."""
+        if not isinstance(inputs, Mapping) and isinstance(inputs, Tokens):
+            inputs, mask = inputs.tokens, inputs.mask if mask is None else mask
         if isinstance(inputs, Mapping) and inputs:
             keywords = {name: as_tensor(value, name) for name, value in inputs.items()}
             mask = keywords.get("attention_mask", keywords.get("mask")) if mask is None else mask

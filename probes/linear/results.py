@@ -130,7 +130,11 @@ class ProbeTable(Result):
         control = means.drop(columns="score").loc[site].max()
         score, control = (_shown(value, rows.metric.iloc[0]) for value in (means.score[site], control))
         where = "every site" if len(means) > 1 and means.score.nunique() == 1 else site
-        return f"The best probe for {label!r} reaches {score}, at {where}; the best control reaches {control}"
+        others = self.table.label.nunique() - 1
+        return (
+            f"The best probe for {label!r} reaches {score}, at {where}; its best control reaches {control}"
+            + f" (the table has {others} more label{'s' * (others > 1)})" * (others > 0)
+        )
 
     def plot(self) -> go.Figure:
         """A panel per label: the score by site beside the controls, or by position with a line per site."""

@@ -7,6 +7,7 @@ from torch.testing import assert_close
 
 import probes
 from workbench.models.gru import GRUConfig
+from workbench.task import Batch
 
 PRE, POST, Z = "blocks.0.hook_resid_pre", "blocks.0.hook_resid_post", "blocks.0.attn.hook_z"
 
@@ -79,6 +80,7 @@ def test_every_kind_of_sweep_equals_patching_by_hand_on_padded_input(
 ):
     model, lengths = transformer(causal=False), torch.arange(10) % 3 + 4
     mask = torch.arange(6) < lengths[:, None]
+    others = others.where(mask, tokens)
     found = probes.patch_sweep(model, tokens, others, site, by=by, metric=first_logit, mask=mask)
     for step, scores in enumerate(found.patched[0]):
         logits = patched_by_hand(model, tokens, others, site, where(step), mask=mask)
@@ -115,6 +117,7 @@ def test_patching_one_state_of_a_recurrence_splices_the_inputs(tokens, others):
 def test_a_patch_reaches_only_its_heads_and_each_sequences_own_last_token(transformer, tokens, others):
     model, lengths = transformer(), torch.arange(10) % 3 + 4
     mask = torch.arange(6) < lengths[:, None]
+    others = others.where(mask, tokens)
     found = probes.patch(model, tokens, others, Z, positions=-1, heads=1, mask=mask, batch_size=4)
     assert_close(found, patched_by_hand(model, tokens, others, Z, (range(10), lengths - 1, 1), mask=mask))
 
@@ -242,6 +245,8 @@ def test_erasure_hurts_only_for_the_concept_that_the_model_uses(copier, copy_tas
             "too short",
         ),
         (lambda m, x: probes.patch(m, {"tokens": x}, {"tokens": x, "mask": x > 0}, PRE), "same position"),
+        (lambda m, x: probes.patch(m, x, x.flip(1), PRE, mask=x * 0 + torch.arange(16) < 8), "one mask"),
+        (lambda m, x: probes.patch(m, Batch(x, x), Batch(x, x, mask=x > 0), PRE), "same position"),
         (lambda m, x: probes.patch(m, x, x, PRE, heads=0), "no head axis"),
         (lambda m, x: probes.patch_sweep(m, x, x), "nothing to recover"),
         (lambda m, x: probes.patch_sweep(m, x, x, by="token"), "by must be"),

@@ -1,14 +1,17 @@
 import json
+import re
 import shutil
+from urllib.parse import unquote
 
 import pandas as pd
 import plotly.graph_objects as go
 import pytest
 
+import workbench as wb
 from probes import theme
 from workbench.arguments import exit_status
 from workbench.findings import Chapter, Check, Figure, Finding, Listing, Section, Table
-from workbench.report import cache
+from workbench.report import build, cache
 from workbench.report.__main__ import main
 from workbench.studies import STUDIES, Study
 
@@ -109,6 +112,20 @@ def test_only_an_earlier_reports_files_are_replaced(computed, tmp_path, capsys):
     assert (tmp_path / "site/index.html").read_text() == "mine"
 
 
+def test_the_page_on_a_run_says_how_it_was_made_and_also_stands_alone(computed, tmp_path, monkeypatch):
+    run = wb.load("parity-gru", task=wb.automata.Simulation)
+    monkeypatch.setattr(build, "load", lambda _: run)
+    monkeypatch.setattr(Study, "part", lambda *_: lambda _: planted_chapter())
+    assert report("--run", "parity-gru") == 0
+    alone = (tmp_path / "report/run-standalone.html").read_text(encoding="utf-8")
+    page = alone[alone.index("<main>") : alone.index("</main>")]
+    assert run.record.command in page and "kind = gru" in page and "automaton = parity" in page
+    links = [unquote(link) for link in re.findall(r'<a href="([^#"][^"]*)"', page)]
+    tables = {path.read_text(encoding="utf-8") for path in tmp_path.glob("report/*.csv")}
+    assert {link.removeprefix("data:text/csv;charset=utf-8,") for link in links} == tables
+    assert "<script>window" not in alone and "<script src" not in page
+
+
 @pytest.mark.slow
 def test_a_browser_draws_every_figure_offline(tmp_path):
     if not (chromium := shutil.which("chromium")):
@@ -127,13 +144,15 @@ def test_a_browser_draws_every_figure_offline(tmp_path):
         page.on("console", lambda message: message.type == "error" and problems.append(message.text))
         page.on("pageerror", lambda error: problems.append(str(error)))
         page.on("request", lambda request: request.url.startswith("http") and problems.append(request.url))
-        for file in sorted(tmp_path.glob("*.html")):
+        (tmp_path / "sent").mkdir()
+        sent = (tmp_path / "run-standalone.html").rename(tmp_path / "sent/run.html")
+        for file in [*sorted(tmp_path.glob("*.html")), sent]:
             page.goto(file.as_uri())
             page.wait_for_function(
                 "[...document.querySelectorAll('.plot')].every(p => p.querySelector('.trace, .hm image'))"
             )
             assert (page.locator(".plot").count() > 0) == (file.name != "index.html")
             assert page.evaluate("document.documentElement.scrollWidth") <= 390, file.name
-            for link in page.locator("a[download]").all():
+            for link in page.locator('a[href$=".csv"]').all():
                 assert len(pd.read_csv(tmp_path / link.get_attribute("href"))) > 0
     assert problems == []

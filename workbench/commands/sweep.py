@@ -1,5 +1,7 @@
 """`python -m workbench sweep FILE.toml --out DIR`"""
 
+from pathlib import Path
+
 from workbench.arguments import Parser, command_line
 from workbench.studies import sweep
 
@@ -14,6 +16,11 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--workers", type=int, help="runs at once; by default one per core, or six per GPU")
     parser.add_argument("--no-diagnosis", action="store_false", dest="diagnosis", help="record accuracy only")
     parser.add_device()
-    result = sweep(**vars(parser.parse_args(arguments)), command=command_line("sweep", *arguments))
+    given = parser.parse_args(arguments)
+    result = sweep(**vars(given), command=command_line("sweep", *arguments))
     print(result)
+    if (result.table["status"] == "finished").any():
+        best = result.best.dropna()
+        folder, mechanism = Path(given.out, "runs", best["run"]), best.get("mechanism", "not diagnosed")
+        print(f"Best: {folder} ({best['accuracy']:.2%}, {mechanism})")
     return int((result.table["status"] == "failed").any())

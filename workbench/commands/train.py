@@ -14,6 +14,10 @@ if TYPE_CHECKING:
     from workbench.settings import Settings
 
 PROGRAM = "python -m workbench train"
+_DESCRIPTION = (
+    "The same command again resumes the run. The default model and recipe depend on the task's settings, "
+    "and RUN/config.json lists what was used."
+)
 _SET_ELSEWHERE = ("kind", "device", "d_vocab", "d_vocab_out", "n_prompts")
 
 
@@ -28,7 +32,7 @@ def main(arguments: list[str]) -> None:
     from workbench.training.loop import train
     from workbench.training.recipe import Recipe
 
-    parser = Parser(prog=f"{PROGRAM} {arguments[0]}", description="The same command again resumes the run.")
+    parser = Parser(prog=f"{PROGRAM} {arguments[0]}", description=_DESCRIPTION)
     parser.add_argument("--out", required=True, metavar="RUN", help="the run folder")
     parser.add_argument("--seed", type=int, default=0, help="fixes the first weights and the data")
     parser.add_argument("--model", choices=CONFIGS, dest="model.kind", help="the architecture")
@@ -74,6 +78,8 @@ def _add_flags(
         name: field for owner in owners for name, field in owner.model_fields.items()
     }.items():
         options: dict[str, Any] = {"help": (field.description or "").replace("%", "%%")}
+        if group == "task" and not field.is_required() and field.default is not None:
+            options["help"] += f" Default: {field.default}."
         if name == positional:
             optional = None if field.is_required() else "?"
             section.add_argument(f"{group}.{name}", metavar=name.upper(), nargs=optional, **options)

@@ -22,9 +22,12 @@ def main(arguments: list[str]) -> int:
         if name not in STUDIES:
             raise unknown("study", name, STUDIES)
     from workbench.report.build import build_report
+    from workbench.report.bundle import STANDALONE
 
     failed = build_report(names, given.run, given.out, given.fresh)
     print(given.out / "index.html")
+    if given.run:
+        print(f"to send as one file: {given.out / STANDALONE}", file=sys.stderr)
     return int(bool(failed))
 
 

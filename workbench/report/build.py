@@ -5,20 +5,22 @@ import sys
 import time
 import traceback
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from workbench.errors import InputError
 from workbench.findings import Chapter
 from workbench.report import cache
-from workbench.report.bundle import previous_files, write_bundle
+from workbench.report.bundle import RUN, previous_files, write_bundle
 from workbench.report.pages import Page, render
+from workbench.report.provenance import provenance_section
 from workbench.studies import BY_TASK, STUDIES, load
 
 
 def build_report(studies: Sequence[str], run: str | None, out: Path, fresh: bool = False) -> list[str]:
     """Write the bundle, and return the studies whose chapter failed. The others are written regardless."""
     previous_files(out)
-    pages = [render(_run_chapter(run), "run")] if run else []
+    pages = [render(_run_chapter(run), RUN)] if run else []
     key = cache.current_key()
     for name in studies:
         started = time.monotonic()
@@ -49,4 +51,4 @@ def _run_chapter(name: str) -> Chapter:
     if run_chapter is None:
         raise InputError(f"the {study.name} study has no report on a single run")
     chapter: Chapter = run_chapter(run)
-    return chapter
+    return replace(chapter, sections=(*chapter.sections, provenance_section(run)))

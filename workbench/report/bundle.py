@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
+from urllib.parse import quote
 
 from plotly.offline import get_plotlyjs
 
@@ -11,6 +12,7 @@ from workbench.report.pages import TEMPLATES, Page
 
 FORMAT_VERSION = 1
 MANIFEST = "bundle.json"
+RUN, STANDALONE = "run", "run-standalone.html"
 
 
 def previous_files(out: Path) -> set[str]:
@@ -29,6 +31,8 @@ def write_bundle(pages: Sequence[Page], out: Path) -> None:
     for page in pages:
         contents[f"{page.name}.html"] = TEMPLATES.get_template("page.html").render(pages=pages, current=page)
         contents |= page.tables
+        if page.name == RUN:
+            contents[STANDALONE] = _standalone(page, contents)
 
     previous, names = previous_files(out), {*contents, "results.json"}
     out.mkdir(parents=True, exist_ok=True)
@@ -39,3 +43,12 @@ def write_bundle(pages: Sequence[Page], out: Path) -> None:
     write_json(out / "results.json", [result for page in pages for result in page.results])
     for name, text in contents.items():
         write_file(out / name, text)
+
+
+def _standalone(page: Page, assets: dict[str, str]) -> str:
+    """The page as one file to send, with its scripts, style and numbers inside."""
+    body = page.body
+    for name, table in page.tables.items():
+        link = f'href="data:text/csv;charset=utf-8,{quote(table)}" download="{name}"'
+        body = body.replace(f'<a href="{name}" download>', f"<a {link}>")
+    return TEMPLATES.get_template("standalone.html").render(current=page, body=body, assets=assets)

@@ -30,7 +30,9 @@ class OpenRun:
             with new_folder(folder) as fresh:
                 record.write(fresh)
         found = Record.read(folder)
-        if difference := record.difference(found):
+        # A run that failed before its first save holds nothing to protect.
+        begun = found.accuracy is not None or (folder / runs.WEIGHTS).exists()
+        if begun and (difference := record.difference(found)):
             raise InputError(f"{folder} holds another run ({difference}); choose a new or empty folder")
         self.record = found if found.accuracy is not None else record
         if not self.finished:
@@ -77,6 +79,7 @@ class OpenRun:
             self._lock.acquire()
         except Timeout:
             raise InputError(f"another process is training in {folder}") from None
+        self.record.write(folder)
         if (folder / STATE).exists():
             self.state = runs.read_tensors(folder / STATE)
             self.metrics = self.state.pop("metrics").tolist()

@@ -9,9 +9,11 @@ import workbench as wb
 from workbench.automata import Simulation, construct, diagnose, extract, from_table, load
 from workbench.automata.algebra.quotients import abelian_classes
 from workbench.automata.diagnosis import heads, measure
-from workbench.automata.diagnosis.pairs import answered_pairs
+from workbench.automata.diagnosis.pairs import Pairs, answered_pairs
+from workbench.automata.diagnosis.patching import Spread
 from workbench.automata.diagnosis.subject import Subject
 from workbench.automata.diagnosis.tracking import Record
+from workbench.automata.diagnosis.verdict import Part
 from workbench.automata.experiments.planted import on_quotient, random_automaton, rotated, side_by_side
 from workbench.errors import InputError
 from workbench.models.conversion import to_upstream
@@ -154,6 +156,8 @@ def test_mixed_says_which_part_is_which():
     assert found.mechanism == "mixed"
     assert means["the state within the 2-state quotient"] == "scan"
     assert means["the state within the 3-state quotient"] == "flat"
+    assert sorted(classes.count("{") for classes in found.parts["classes"] if classes) == [2, 3]
+    assert "borderline" not in found.reason
 
 
 @pytest.mark.parametrize(
@@ -178,6 +182,17 @@ def test_a_model_that_misses_only_a_rare_state_tracks_a_quotient():
     found = diagnose(model, Simulation(automaton, 64), **QUICK)
     assert found.accuracy > 0.98
     assert (found.mechanism, found.quotient) == ("quotient", (0, 1, 0))
+    assert found.reason.endswith("{0, 2} {1}")
+
+
+@pytest.mark.parametrize(("leaping", "borderline"), [(0, False), (13, True), (22, True), (45, False)])
+def test_a_share_of_leaps_near_a_threshold_is_called_borderline(leaping, borderline):
+    pairs = Pairs(torch.zeros(48, 16), torch.zeros(48, 16), 1, np.zeros(2))
+    prefixes, spans = np.arange(1, 16), np.tile([[1], [4], [8]], 48)
+    spans[1:, :leaping] = 15
+    spread = Spread(pairs, prefixes, prefixes[:, None] >= spans[:, None])
+    assert spread.leaps == leaping / 48
+    assert Part("all", pairs, None, spread).borderline == borderline
 
 
 def test_a_model_of_the_sign_ignores_order_and_is_predicted():

@@ -7,9 +7,9 @@ import pytest
 
 from workbench.arguments import exit_status
 from workbench.automata import analyse, cascade, from_table, load
-from workbench.automata.command import main
 from workbench.automata.chapter.algebra import algebra_section, own_algebra_section
 from workbench.automata.chapter.constructions import constructions_section
+from workbench.automata.command import main
 from workbench.findings import Figure, Finding
 
 MARKUP = from_table([[1, 0], [0, 0]], states=["<script>", "a&b"], symbols=["<b>", "$x$"], name="<script>")

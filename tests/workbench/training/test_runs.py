@@ -127,6 +127,14 @@ def test_a_damaged_run_gets_one_line(copy, damage, message):
     assert "\n" not in str(caught.value)
 
 
+def test_a_run_that_failed_before_its_first_save_leaves_its_folder_free(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Learner, "draw", lambda *_: 1 / 0)
+        wb.train(TASK, MODEL, RECIPE, seed=9, out=tmp_path / "run")
+    wb.train(TASK, MODEL, {"steps": 2}, seed=1, out=tmp_path / "run", progress=False)
+    assert wb.load(tmp_path / "run").record.seed == 1
+
+
 def test_nothing_in_the_way_is_overwritten(copy, tmp_path):
     with pytest.raises(wb.InputError, match="recipe steps is 40 there"):
         train(copy, steps=45)

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import workbench as wb
+from workbench.__main__ import main
 from workbench.shipped import DATA
 from workbench.studies import task_type
 from workbench.training.learner import Learner
@@ -71,10 +72,11 @@ def test_the_table_has_every_run_and_each_cells_median_and_best(tmp_path, in_pro
     assert table["accuracy_longer"][3:].isna().all()
     _, median, best = sorted(table["accuracy"][:3])
     assert list(result.cells.loc[0, ["median_accuracy", "best_accuracy"]]) == [median, best]
+    assert "accuracy_longer is empty for 3 runs" in str(result)
     assert len(result.plot().data[0].x) == 6
 
 
-def test_a_sweep_finds_an_automaton_beside_its_file_and_names_the_best_run(tmp_path, in_process):
+def test_a_sweep_finds_an_automaton_beside_its_file_and_names_the_best_run(tmp_path, in_process, capsys):
     (tmp_path / "door.csv").write_text("state,wait,push\n->shut,shut,open\nopen,open,shut\n")
     text = """
     task = { kind = "automaton", automaton = "door.csv", length = 4 }
@@ -82,10 +84,13 @@ def test_a_sweep_finds_an_automaton_beside_its_file_and_names_the_best_run(tmp_p
     recipe.steps = [1, 150]
     cases = [{ name = "-2 layers" }]
     """
-    result = sweep(written(tmp_path, text), tmp_path / "out")
+    assert (
+        main(["sweep", str(written(tmp_path, text)), "--out", str(tmp_path / "out"), "--no-diagnosis"]) == 0
+    )
+    result = wb.read_sweep(tmp_path / "out")
     assert (result.best["steps"], result.best["case"]) == (150, "-2 layers")
-    folder = str(result).splitlines()[-1].split()[1]
-    assert wb.load(tmp_path / "out" / folder).record.recipe["steps"] == 150
+    folder = capsys.readouterr().out.splitlines()[-1].split()[1]
+    assert wb.load(folder).record.recipe["steps"] == 150
 
 
 def test_failures_are_recorded_and_only_they_are_tried_again(tmp_path, in_process, monkeypatch):
@@ -135,6 +140,14 @@ def test_a_bad_file_gets_one_line_before_anything_is_written(tmp_path, old, new,
         sweep(written(tmp_path, FILE.replace(old, new)), tmp_path / "out")
     assert "\n" not in str(caught.value)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_list_valued_setting_is_told_from_an_axis(tmp_path):
+    text = 'task = { kind = "automaton", automaton = "parity", probabilities = [0.9, 0.1] }'
+    with pytest.raises(wb.InputError, match=r"write \[\["):
+        read_plan(written(tmp_path, text), task_type)
+    (cell,) = read_plan(written(tmp_path, text.replace("[", "[[").replace("]", "]]")), task_type).cells
+    assert cell.task.probabilities == (0.9, 0.1)
 
 
 def test_a_file_saved_on_windows_reads_the_same(tmp_path):

@@ -1,6 +1,7 @@
 """What an automaton's semigroup says about it, and the depth of transformer that follows."""
 
 import html
+import textwrap
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -111,6 +112,7 @@ class Algebra:
         facts = {
             "automaton": f"{found['name']}: {found['states']:,} states, {found['symbols']:,} symbols, "
             f"starting in {found['start']}",
+            "symbols": textwrap.shorten(", ".join(found["symbol_names"]), 200, placeholder=" …"),
             "semigroup": f"{elements:,} elements, {found['idempotents']:,} of them idempotent",
             "subgroups": ", ".join(found["subgroups"]),
             "it is": ", ".join(("" if found[key] else "not ") + kind for kind, key in kinds.items()),

@@ -15,11 +15,13 @@ from workbench.automata.diagnosis import Diagnosis, diagnose
 from workbench.automata.diagnosis.examination import audit
 from workbench.automata.diagnosis.extraction import extract
 from workbench.automata.diagnosis.figures import LEGEND_BELOW, MECHANISM_COLOURS, SHARE_AXIS
+from workbench.automata.diagnosis.forecast import skewed
 from workbench.automata.diagnosis.subject import Subject
 from workbench.automata.experiments.calibration import read_calibration
 from workbench.automata.task import Simulation
 from workbench.errors import InputError
 from workbench.findings import Check, Figure, Finding, Listing, Section, Table
+from workbench.task import accuracy
 from workbench.training.runs import load_run
 
 SHIPPED = (
@@ -34,7 +36,7 @@ CAPTIONS = {
     "another state.",
     "accuracy": "Dotted lines are the best guess from the position and the latest symbol alone.",
     "probes": "Ridge probes, scored on held-out sequences. White is the better of the untrained copy's "
-    "score and the majority class, and dark blue is perfect.",
+    "score and the majority class, and dark blue is perfect. The CSV has any label past the sixth.",
     "heads": "A head's role is the ideal pattern nearest to its own. The role is confirmed if ablating the "
     "head hurts, and that pattern can stand in for it. A counter's ideal keeps the head's own weight on "
     "each symbol. A head near no ideal, or one that does not matter, has no blue bar.",
@@ -47,7 +49,7 @@ _SHOWN = [
     ("parity-100", "heads"),
     ("parity-100", "forecast"),
 ]
-_EFFORT, _LEARNED = 0.25, 0.9
+_EFFORT, _LEARNED, _TESTED = 0.25, 0.9, 256
 _AUDIT = ["accuracy", "skewed_accuracy", "skewed_forecast", "forecast_error", "unchanged_error"]
 
 
@@ -161,12 +163,22 @@ def forecast_section() -> Section:
 def run_sections(model: nn.Module, task: Simulation, found: Diagnosis) -> tuple[Section, ...]:
     """All the evidence on one run."""
     figures = [_figure(found, view) for view in found.views()]
-    sections = [Section("Diagnosis", (Listing(str(found)), *figures))]
+    sections = [Section("Diagnosis", (Listing(str(found)), *figures, *_tested_forecast(model, task, found)))]
     try:
         extracted = extract(model, task)
     except InputError as error:
         return (*sections, Section("What it computes", (f"No automaton was extracted: {error}.",)))
-    return (*sections, Section("What it computes", (Listing(extracted.summary()),)))
+    return (*sections, Section("What it computes", (extracted.summary(),)))
+
+
+def _tested_forecast(model: nn.Module, task: Simulation, found: Diagnosis) -> list[Table]:
+    rows = [
+        (name, f"{found.forecast.accuracy(shifted):.1%}", f"{accuracy(model, shifted, _TESTED):.1%}")
+        for name, shifted in skewed(task).items()
+    ]
+    table = pd.DataFrame(rows, columns=["shift", "forecast", "measured"])
+    caption = f"The forecast, and then the model's accuracy on {_TESTED} sequences of each shift."
+    return [Table("forecast-tested", table, caption)] if rows else []
 
 
 def _figure(found: Diagnosis, view: str, name: str = "") -> Figure:

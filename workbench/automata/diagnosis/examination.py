@@ -15,7 +15,7 @@ from workbench.automata.diagnosis.heads import head_roles
 from workbench.automata.diagnosis.readouts import probe_table, shuffling
 from workbench.automata.diagnosis.result import Diagnosis
 from workbench.automata.diagnosis.subject import Subject
-from workbench.automata.diagnosis.tracking import Classes, Record, accuracy_by_position
+from workbench.automata.diagnosis.tracking import Classes, Record, accuracy_by_position, spell_classes
 from workbench.automata.diagnosis.verdict import Part, Verdict, decide
 from workbench.automata.task import Simulation
 from workbench.models.conversion import as_workbench
@@ -41,7 +41,7 @@ def diagnose(model: nn.Module, task: Simulation, *, seed: int = 0, effort: float
         reason=verdict.reason,
         accuracy=record.accuracy(np.arange(task.n_classes)),
         quotient=None if verdict.quotient is None else tuple(verdict.quotient.tolist()),
-        parts=_parts_table(verdict.parts),
+        parts=_parts_table(task, verdict.parts),
         by_position=accuracy_by_position(record, of_answers),
         prefix_patching=_prefix_table(verdict.parts),
         middle_patching=pd.concat(middles, ignore_index=True) if middles else pd.DataFrame(),
@@ -87,14 +87,14 @@ def _views(task: Simulation, verdict: Verdict) -> dict[str, Classes]:
     return views
 
 
-def _parts_table(parts: list[Part]) -> pd.DataFrame:
+def _parts_table(task: Simulation, parts: list[Part]) -> pd.DataFrame:
     rows = [
         (p.name, p.mechanism, p.pairs.window, len(p.pairs.base), p.follows)
         + ((p.spread.leaps, p.spread.typical_spans) if p.spread else (np.nan, None))
-        + (p.evidence,)
+        + (p.evidence, spell_classes(task.automaton, p.pairs.untouched) if p.pairs.untouched.any() else "")
         for p in parts
     ]
-    columns = ["part", "mechanism", "window", "pairs", "follows", "leaps", "spans", "evidence"]
+    columns = ["part", "mechanism", "window", "pairs", "follows", "leaps", "spans", "evidence", "classes"]
     return pd.DataFrame(rows, columns=columns)
 
 

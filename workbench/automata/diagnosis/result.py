@@ -17,7 +17,7 @@ from workbench.errors import InputError, unknown
 
 FORMAT_VERSION = 1
 _TABLES = ("parts", "by_position", "prefix_patching", "middle_patching", "probes", "shuffling", "heads")
-_DECODED = 0.95
+_WIDTH = 96
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +78,12 @@ class Diagnosis(Result):
     def __str__(self) -> str:
         blocks = {
             "Patching": [f"{p.part}: {p.mechanism} ({p.evidence})" for p in self.parts.itertuples()],
-            "Probes at the last position": self._probe_lines(),
+            "The quotients. A difference within one is between two states of one class": [
+                f"{p.part.removeprefix('the state within ')}: {p.classes}"
+                for p in self.parts.itertuples()
+                if p.classes
+            ],
+            "Best probes at the last position": self._probe_lines(),
             "Shuffling the symbols before the last": [
                 f"{row.view}: {row.model_changes:.0%} of answers change, and {row.truth_changes:.0%} should"
                 for row in self.shuffling.itertuples()
@@ -89,16 +94,16 @@ class Diagnosis(Result):
             ],
             "Forecast accuracy": self._forecast_lines(),
         }
-        lines = [textwrap.fill(self.summary(), 100), f"Accuracy: {self.accuracy:.1%}"]
+        lines = [textwrap.fill(self.summary(), _WIDTH), f"Accuracy: {self.accuracy:.2%}"]
+        indented = textwrap.TextWrapper(_WIDTH, initial_indent="  ", subsequent_indent="    ")
         for title, items in blocks.items():
-            lines += ["", title, *(f"  {item}" for item in items)] if items else []
+            lines += ["", title, *map(indented.fill, items)] if items else []
         return "\n".join(lines)
 
     def _probe_lines(self) -> list[str]:
         last, lines = self.probes[self.probes["position"] == self.probes["position"].max()], []
         for label, rows in last.dropna(subset="score").groupby("label", sort=False):
-            good = rows[rows["score"] >= _DECODED * rows["score"].max()]
-            row = (good if len(good) else rows).iloc[0]
+            row = rows.loc[rows["score"].round(2).idxmax()]
             lines.append(
                 f"{label}: {row.metric} {row.score:.2f} at depth {row.depth} (untrained: {row.untrained:.2f})"
             )

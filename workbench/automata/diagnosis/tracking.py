@@ -1,5 +1,6 @@
 """How much of the state a model tracks: all of it, a quotient, or nothing."""
 
+import textwrap
 from dataclasses import dataclass
 
 import numpy as np
@@ -120,3 +121,9 @@ def accuracy_by_position(record: Record, views: dict[str, Classes]) -> pd.DataFr
 def name_quotient(automaton: Automaton, classes: Classes) -> str:
     abelian = np.array_equal(classes, abelian_classes(automaton))
     return f"the {classes.max() + 1}-state {'abelian ' * abelian}quotient"
+
+
+def spell_classes(automaton: Automaton, classes: Classes) -> str:
+    """A quotient in the automaton's own state names, such as `{a} {b, c}`."""
+    members = pd.Series(automaton.states).groupby(classes, sort=False).agg(", ".join)
+    return textwrap.shorten(" ".join(f"{{{names}}}" for names in members), 160, placeholder=" …")

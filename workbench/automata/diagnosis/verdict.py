@@ -10,7 +10,14 @@ from workbench.automata.automaton import Automaton
 from workbench.automata.diagnosis.pairs import Pairs, answered_pairs
 from workbench.automata.diagnosis.patching import Spread, middle_patching, prefix_patching
 from workbench.automata.diagnosis.subject import Subject
-from workbench.automata.diagnosis.tracking import LEARNED_SKILL, Classes, Record, find_quotient, name_quotient
+from workbench.automata.diagnosis.tracking import (
+    LEARNED_SKILL,
+    Classes,
+    Record,
+    find_quotient,
+    name_quotient,
+    spell_classes,
+)
 
 Mechanism = Literal["flat", "scan", "sequential", "quotient", "mixed", "undetermined"]
 FOLLOWS, IGNORES = 0.85, 0.5
@@ -46,11 +53,23 @@ class Part:
         return "scan" if gradual else "undetermined"
 
     @property
+    def borderline(self) -> bool:
+        """Whether the share of pairs that leap is within two standard errors of a threshold."""
+        if self.spread is None:
+            return False
+        leaps, pairs = self.spread.leaps, self.spread.restored.shape[-1]
+        margin = 2 * (leaps * (1 - leaps) / pairs) ** 0.5
+        return bool(min(abs(leaps - FLAT_LEAPS), abs(leaps - SCAN_LEAPS)) < margin)
+
+    @property
     def evidence(self) -> str:
         if self.mechanism == "sequential" or self.spread is None:
             return f"{self.follows:.0%} of later answers follow one patched position"
         spans = ", ".join(map(str, self.spread.typical_spans))
-        return f"the prefix that restores answer {self.pairs.window} is {spans} long, layer by layer"
+        return (
+            f"the prefix that restores answer {self.pairs.window} is {spans} long, layer by layer, and "
+            f"{self.spread.leaps:.0%} of pairs leap"
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +91,7 @@ def decide(subject: Subject, record: Record) -> Verdict:
         if task.is_direct and (classes := find_quotient(record, task.automaton)) is not None:
             name, share = name_quotient(task.automaton, classes), record.accuracy(classes)
             reason = f"it tracks {name} ({share:.1%} right), and not the state ({accuracy:.1%})"
+            reason += f". Its classes are {spell_classes(task.automaton, classes)}"
             return Verdict("quotient", reason, classes)
         if skill < LEARNED_SKILL:
             guess = (record.guesses(exact) == record.truth).mean()
@@ -85,7 +105,10 @@ def decide(subject: Subject, record: Record) -> Verdict:
         Part(name, pairs, middle_patching(subject, pairs), prefix_patching(subject, pairs))
         for name, pairs in zip(_names(task.automaton, found), found, strict=True)
     ]
-    return Verdict(*_combined(parts), parts=parts)
+    mechanism, reason = _combined(parts)
+    if mechanism != "undetermined" and any(p.borderline or p.mechanism == "undetermined" for p in parts):
+        reason += ". This is borderline: another seed or more effort may give another name"
+    return Verdict(mechanism, reason, parts=parts)
 
 
 def _names(automaton: Automaton, found: list[Pairs]) -> list[str]:

@@ -73,7 +73,7 @@ def _take_apart(run: Run) -> tuple[Diagnosis, pd.DataFrame, list[Section]]:
 def _summary(score: float, diagnosis: Diagnosis, verified: pd.DataFrame) -> str:
     task = diagnosis.task
     opening = (
-        f"A transformer counts the ones between brackets at length {task.length}, and scores {score:.1%}."
+        f"A transformer counts the ones between brackets at length {task.length}, and scores {score:.2%}."
     )
     if diagnosis.doubt:
         return f"{opening} {diagnosis.summary()}"

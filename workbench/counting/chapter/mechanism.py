@@ -1,5 +1,7 @@
 """The sections that take one model apart. They serve the shipped model and a user's own alike."""
 
+import pandas as pd
+
 from workbench.counting.instruments.attention import AttentionProfile, SequenceAttention
 from workbench.counting.instruments.bias import BiasTokens
 from workbench.counting.instruments.regions import RegionCode
@@ -142,18 +144,14 @@ def values_section(run: Run) -> Section:
     (model, task), name = model_and_task(run), run.name
     if not is_cross_attention_only(model):
         values = role_values(model, task, 64)
+        plot = values.plot(query=0)
+        terms = pd.DataFrame({"class": values.classes.tolist()} | {line.name: line.y for line in plot.data})
         return Section(
             "The output as a sum over roles",
             (
                 f"What the decoder of {name} reads from each role reaches the logits directly, and through "
-                "later layers. The direct terms rebuild the logits with a relative error of "
-                f"{values.error:.2g}.",
-                Figure(
-                    "values",
-                    values.plot(query=0),
-                    values.table,
-                    "The terms of region 1's output on one sequence.",
-                ),
+                f"later layers. {values.summary()}.",
+                Figure("values", plot, terms, "The terms of region 1's output on one sequence."),
             ),
         )
     shapes = two_shapes(model, task, 2048)

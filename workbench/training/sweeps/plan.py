@@ -123,7 +123,12 @@ def _cell(case: Case, choices: Choices, task_type: Callable[[str], type[Task]]) 
     given = {group: {name: value for (g, name), value in choices.items() if g == group} for group in GROUPS}
     if "kind" not in given["task"]:
         raise InputError('[task] needs a kind, such as kind = "counting"')
-    task = task_type(str(given["task"].pop("kind")))(**given["task"])
+    task_class = task_type(str(given["task"].pop("kind")))
+    try:
+        task = task_class(**given["task"])
+    except InputError as error:
+        hint = "; a list is an axis of the grid, so write [[...]]" * str(error).endswith("valid tuple")
+        raise InputError(f"{error}{hint}") from None
     config, recipe = plan(task, given["model"], given["recipe"])
     for changes in case.shifts.values():
         task.vary(**changes)
@@ -131,6 +136,7 @@ def _cell(case: Case, choices: Choices, task_type: Callable[[str], type[Task]]) 
     identity = [part.model_dump(mode="json", exclude_unset=True) for part in (task, config, recipe)]
     digest = hashlib.sha256(json.dumps([case.name, identity], sort_keys=True).encode()).hexdigest()[:8]
     axes = [value for (group, name), value in choices.items() if isinstance(getattr(case, group)[name], list)]
+    axes = [value for value in axes if not isinstance(value, list)]
     words = re.sub(r"[^a-z0-9]+", "-", " ".join(map(str, [case.name, *axes])).lower()).strip("-")[:60]
     seeds = tuple(dict.fromkeys(case.seeds or ()))
     return Cell(

@@ -63,9 +63,12 @@ class Sweep(Result):
             cells["mechanisms"] = [", ".join(names.dropna().unique()) for _, names in found]
         errors = self.table.dropna(subset="error")[["run", "error"]].values if "error" in self.table else []
         lines = [cells.to_string(index=False, float_format="{:.4g}".format), self.summary()]
-        if (self.table["status"] == "finished").any():
-            mechanism = f", {self.best['mechanism']}" if "mechanism" in self.best.dropna() else ""
-            lines.append(f"Best: runs/{self.best['run']} ({self.best['accuracy']:.2%}{mechanism})")
+        shifted = self.table[self.table["status"] == "finished"].filter(regex="^accuracy_")
+        lines += [
+            f"{column} is empty for {count} runs, which lack that shift, or learned positions for it"
+            for column, count in shifted.isna().sum().items()
+            if count
+        ]
         return "\n".join(lines + [f"{run}: {error}" for run, error in errors[:10]])
 
     def plot(self) -> go.Figure:
