@@ -82,9 +82,8 @@ class SelfAttention(Attention):
             self.b_window = parameter(cfg.n_heads, 3)
 
     def forward(self, x: Stream, mask: KeyMask = None, past: Past | None = None) -> Stream:
-        q = self.hook_q(project(x, self.W_Q, self.b_Q))
-        k = self.hook_k(project(x, self.W_K, self.b_K))
-        v = self.hook_v(project(x, self.W_V, self.b_V))
+        q, k, v = self.queries_keys_values(x)
+        q, k, v = self.hook_q(q), self.hook_k(k), self.hook_v(v)
         if self.cfg.positions == "rotary":
             start = 0 if past is None else past.position
             q, k = self.hook_rot_q(positions.rotate(q, start)), self.hook_rot_k(positions.rotate(k, start))
@@ -105,6 +104,11 @@ class SelfAttention(Attention):
         else:
             z = F.scaled_dot_product_attention(q, k, v, attn_mask=self._bias(q, k, mask), scale=scale)
         return self.output(z.transpose(1, 2))
+
+    def queries_keys_values(self, x: Float[Tensor, "*rows d_model"]) -> tuple[Tensor, ...]:
+        """All three in one matrix product, before their hooks."""
+        W, b = torch.cat([self.W_Q, self.W_K, self.W_V]), torch.cat([self.b_Q, self.b_K, self.b_V])
+        return project(x, W, b).chunk(3, -2)
 
     def _bias(self, q: Tensor, k: Tensor, mask: KeyMask) -> Float[Tensor, "_batch _head query key"]:
         """What position adds to the scores: -inf on keys that a query may not see."""

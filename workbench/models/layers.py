@@ -1,6 +1,7 @@
 """The parts of a transformer other than attention, and the block that joins them."""
 
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from workbench.models.config import StackConfig
 
 EPSILON = 1e-5
 SMALL_VOCABULARY = 64
+CACHED_ENTRIES, FEWEST_ROWS = 2**18, 1024
 ACTIVATIONS: dict[str, Any] = {
     "relu": F.relu,
     "gelu": F.gelu,
@@ -94,15 +96,33 @@ class MLP(nn.Module):
 
     def forward(self, x: Float[Tensor, "*rows d_model"]) -> Float[Tensor, "*rows d_model"]:
         if not (self.hook_pre.hooked or self.hook_post.hooked):
-            # On flat rows, or autograd would copy what is overwritten.
-            post = self.activate(torch.addmm(self.b_in, x.reshape(-1, x.shape[-1]), self.W_in))
-            return torch.addmm(self.b_out, post, self.W_out).view(x.shape)
+            return self.unwatched(x.reshape(-1, x.shape[-1]), self.W_in, self.b_in, self.b_out).view(x.shape)
         pre = self.hook_pre(F.linear(x, self.W_in.T, self.b_in))
         return F.linear(self.hook_post(self.act_fn(pre)), self.W_out.T, self.b_out)
 
-    def activate(self, pre: Float[Tensor, "rows d_mlp"]) -> Float[Tensor, "rows d_mlp"]:
-        """The activation function, in place where it can be: this is a step's largest tensor."""
-        return pre.relu_() if self.act_fn is F.relu else self.act_fn(pre)
+    def unwatched(
+        self,
+        x: Float[Tensor, "rows d_in"],
+        W_in: Float[Tensor, "d_in d_mlp"],
+        b_in: Float[Tensor, " d_mlp"] | None,
+        b_out: Float[Tensor, "... d_model"],
+    ) -> Float[Tensor, "rows d_model"]:
+        """The MLP without its hook points, where `b_out` may differ by row.
+
+        The hidden layer is a step's largest tensor. It is overwritten in place, and on the CPU it is made
+        in pieces that stay in the cache.
+        """
+
+        def through(x: Tensor, b_out: Tensor) -> Tensor:
+            pre = F.linear(x, W_in.T, b_in)
+            return torch.addmm(b_out, pre.relu_() if self.act_fn is F.relu else self.act_fn(pre), self.W_out)
+
+        rows = max(FEWEST_ROWS, CACHED_ENTRIES // W_in.shape[1])
+        if not x.is_cpu or len(x) < 2 * rows:
+            return through(x, b_out)
+        pieces = len(x) // rows
+        biases = b_out.chunk(pieces) if b_out.ndim == 2 else repeat(b_out)
+        return torch.cat(list(map(through, x.chunk(pieces), biases)))
 
 
 class Block(nn.Module):

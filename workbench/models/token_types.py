@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from workbench.models.attention import Stream, project
+from workbench.models.attention import Stream
 from workbench.models.base import any_hooked, has_hook
 from workbench.models.config import TransformerConfig
 from workbench.models.layers import EPSILON, Block, Embed
@@ -29,9 +29,7 @@ def sees_types_alone(cfg: TransformerConfig, block: Block) -> bool:
 def by_token_type(block: Block, embed: Embed, tokens: Int[Tensor, "batch pos"]) -> Stream:
     """The stream after the first block."""
     attn, cfg, types = block.attn, block.attn.cfg, block.ln1(embed.W_E)
-    q, k, v = (
-        project(types, W, b) for W, b in ((attn.W_Q, attn.b_Q), (attn.W_K, attn.b_K), (attn.W_V, attn.b_V))
-    )
+    q, k, v = attn.queries_keys_values(types)
     # Positions go last, where the CPU can vectorise over them; the vocabulary is too short for that.
     one_hot = embed.one_hot(tokens).permute(2, 0, 1).contiguous()
     shares = _shares(torch.einsum("qhd,khd->hkq", q, k) / cfg.attn_scale, one_hot)
@@ -70,7 +68,6 @@ def _add_mlp(
     centred = vectors - vectors.mean(-1, keepdim=True)
     variance = ((centred @ centred.T / centred.shape[1]) @ amounts * amounts).sum(0).clamp(min=0)
     normalised = torch.cat([amounts * (variance + EPSILON).rsqrt(), torch.ones_like(amounts[:1])])
-    pre = normalised.T @ torch.cat([centred @ mlp.W_in, mlp.b_in[None]])
     # Every row holds exactly one type, so the types can carry the output bias.
     carried = amounts.T @ torch.cat([types + mlp.b_out, writes])
-    return torch.addmm(carried, mlp.activate(pre), mlp.W_out)
+    return mlp.unwatched(normalised.T, torch.cat([centred @ mlp.W_in, mlp.b_in[None]]), None, carried)

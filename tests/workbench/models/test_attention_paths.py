@@ -5,7 +5,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import workbench as wb
-from workbench.models import stack
+from workbench.models import layers, stack
 
 SIZES = {"n_layers": 2, "d_model": 12, "n_heads": 3, "d_vocab": 5, "n_ctx": 11, "dtype": "float64"}
 TOKENS = torch.randint(5, (3, 11), generator=torch.Generator().manual_seed(0))
@@ -49,6 +49,9 @@ def disturb(activation, hook):
 @pytest.mark.parametrize(("masked", "threads"), [(False, 1), (False, 2), (True, 1)])
 def test_fast_paths_equal_the_explicit_one(settings, masked, threads, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    if threads == 2:
+        monkeypatch.setattr(layers, "CACHED_ENTRIES", 0)
+        monkeypatch.setattr(layers, "FEWEST_ROWS", 7)
     model = random_model(**settings)
     mask = (torch.arange(11) >= torch.tensor([[0], [2], [5]])) if masked else None
     explicit = outputs_and_gradients(model, [(lambda name: True, watch)], mask=mask)
