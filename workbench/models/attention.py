@@ -1,4 +1,4 @@
-"""Attention, by routes that compute the same thing: explicit, fused and by halves."""
+"""Attention, by routes that compute the same thing: explicit, fused and by thirds."""
 
 import torch
 import torch.nn.functional as F
@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from workbench.models import positions
 from workbench.models.base import Site, parameter, under_vmap
+from workbench.models.causal_thirds import causal_by_thirds, thirds_are_faster
 from workbench.models.config import StackConfig
 from workbench.models.past import Past
 
@@ -54,24 +55,6 @@ def project(
     return F.linear(x, W.transpose(1, 2).flatten(0, 1), b.flatten()).unflatten(-1, b.shape)
 
 
-def _halves_are_faster(q: Tensor) -> bool:
-    """On short sequences the CPU's fused kernel gains nothing from a second thread, and plain products do."""
-    return q.requires_grad and q.is_cpu and 1 < q.shape[2] <= 128 and torch.get_num_threads() > 1
-
-
-def _causal_by_halves(
-    q: Tensor, k: Tensor, v: Tensor, scale: float
-) -> Float[Tensor, "batch head pos d_head"]:
-    """The first half of the queries never meets the second half of the keys, which saves a quarter."""
-    batch_and_heads, length = q.shape[:2], q.shape[2]
-    q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-    half, future = length // 2, q.new_full((length, length), -torch.inf).triu(1)
-    early, late = q.split([half, length - half], 1)
-    first = torch.baddbmm(future[:half, :half], early, k[:, :half].mT, alpha=scale).softmax(-1) @ v[:, :half]
-    second = torch.baddbmm(future[half:], late, k.mT, alpha=scale).softmax(-1) @ v
-    return torch.cat([first, second], 1).unflatten(0, batch_and_heads)
-
-
 class SelfAttention(Attention):
     def __init__(self, cfg: StackConfig, layer: int) -> None:
         super().__init__(cfg)
@@ -97,8 +80,8 @@ class SelfAttention(Attention):
         elif (
             mask is None and self.cfg.window is None and self.cfg.positions != "alibi" and q.shape == k.shape
         ):
-            if self.cfg.causal and _halves_are_faster(q):
-                z = _causal_by_halves(q, k, v, scale)
+            if self.cfg.causal and thirds_are_faster(q):
+                z = causal_by_thirds(q, k, v, scale)
             else:
                 z = F.scaled_dot_product_attention(q, k, v, is_causal=self.cfg.causal, scale=scale)
         else:

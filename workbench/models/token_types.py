@@ -32,13 +32,13 @@ def by_token_type(block: Block, embed: Embed, tokens: Int[Tensor, "batch pos"]) 
     q, k, v = attn.queries_keys_values(types)
     # Positions go last, where the CPU can vectorise over them; the vocabulary is too short for that.
     one_hot = embed.one_hot(tokens).permute(2, 0, 1).contiguous()
-    shares = _shares(torch.einsum("qhd,khd->hkq", q, k) / cfg.attn_scale, one_hot)
+    shares = _shares(k.transpose(0, 1) @ q.permute(1, 2, 0) / cfg.attn_scale, one_hot)
     current, shape = one_hot.flatten(1), tokens.shape
 
     if any_hooked(attn.hook_z, attn.hook_result):
         attn_out = attn.output(torch.einsum("hkn,khd->nhd", shares, v).unflatten(0, shape))
         return block((current.T @ embed.W_E).unflatten(0, shape), attn_out=attn_out)
-    shares, writes = shares.flatten(0, 1), torch.einsum("khd,hdm->hkm", v, attn.W_O).flatten(0, 1)
+    shares, writes = shares.flatten(0, 1), (v.transpose(0, 1) @ attn.W_O).flatten(0, 1)
     inner = [part for part in block.children() if part is not block.hook_resid_post]
     if cfg.norm and not cfg.attn_only and len(current) + len(shares) < cfg.d_model and not any_hooked(*inner):
         resid = _add_mlp(block, torch.cat([current, shares]), embed.W_E + attn.b_O, writes)
@@ -52,9 +52,10 @@ def _shares(
 ) -> Float[Tensor, "head vocab rows"]:
     """Each position's attention on each type, from the scores of key type against query type."""
     log_counts = one_hot.cumsum(-1).flatten(1).log()
-    scores = (table @ one_hot.flatten(1)).masked_fill(log_counts.isneginf(), -torch.inf)
-    # Subtracting the top score first keeps large scores from rounding the counts away.
-    return (scores - scores.detach().amax(1, keepdim=True) + log_counts).softmax(1)
+    scores = table @ one_hot.flatten(1)
+    top = (scores.detach() + log_counts.clamp(max=0)).amax(1, keepdim=True)
+    # Subtracting the top score of the types seen so far keeps large scores from rounding the counts away.
+    return (scores - top + log_counts).softmax(1)
 
 
 def _add_mlp(

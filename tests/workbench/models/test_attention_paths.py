@@ -58,6 +58,16 @@ def test_fast_paths_equal_the_explicit_one(settings, masked, threads, monkeypatc
     torch.testing.assert_close(outputs_and_gradients(model, [], mask=mask), explicit)
 
 
+@pytest.mark.parametrize("settings", [{"positions": "rotary"}, {"positions": "none", "d_model": 24}], ids=str)
+def test_fast_paths_give_about_the_same_gradient_in_mixed_precision(settings, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    model = random_model(**settings, dtype="float32")
+    with torch.autocast("cpu", torch.bfloat16):
+        mixed = model(TOKENS).float()
+    rough, exact = (torch.autograd.grad(x.logsumexp(-1).sum(), model.W_E)[0] for x in (mixed, model(TOKENS)))
+    assert (rough - exact).norm() < 0.2 * exact.norm()
+
+
 @pytest.mark.parametrize("kind", ["transformer", "encoder-decoder"])
 def test_a_patch_at_any_site_acts_alike_on_every_path(kind):
     extra = {"config": wb.EncoderDecoderConfig, "n_prompts": 4, "decoder_d_mlp": 8}
