@@ -34,7 +34,7 @@ def test_the_recorded_calibration_covers_every_mechanism():
     assert (known["diagnosis"] == known["truth"]).mean() >= 0.95
 
 
-@pytest.mark.parametrize("question", recorded.answered())
+@pytest.mark.parametrize("question", [*recorded.QUESTIONS, "default"])
 def test_a_recorded_sweep_comes_from_the_shipped_file(question):
     sweep, runs = recorded.recorded(question)
     assert sweep.file == (DATA / "sweeps" / f"automata-{question}.toml").read_text()
@@ -109,7 +109,7 @@ def test_the_page_on_a_run_keeps_names_as_text(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_chapter_answers_each_recorded_question():
+def test_the_chapter_answers_the_four_questions():
     questions = [section for section in chapter().sections if section.title.startswith("Question")]
-    assert len(questions) == len(recorded.answered()) >= 2
+    assert len(questions) == 4
     assert all(any(hasattr(item, "verdict") for item in section.items) for section in questions)

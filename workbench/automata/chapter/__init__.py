@@ -6,40 +6,38 @@ from workbench.automata.chapter.algebra import algebra_section, own_algebra_sect
 from workbench.automata.chapter.constructions import constructions_section
 from workbench.automata.chapter.depth import depth_section
 from workbench.automata.chapter.diagnoses import diagnosis_section, forecast_section, run_sections
-from workbench.automata.chapter.recorded import answered
-from workbench.automata.chapter.shifts import brittleness_section, guiding_section
+from workbench.automata.chapter.recorded import recorded
+from workbench.automata.chapter.shifts import brittleness_section, guiding_section, lowest_medians
 from workbench.automata.chapter.supervision import supervision_section
 from workbench.automata.diagnosis import diagnose
 from workbench.automata.task import Simulation
-from workbench.findings import Chapter, Section
+from workbench.findings import Chapter
 from workbench.training.runs import Run
 
 SOURCE = (
     "Liu, Ash, Goel, Krishnamurthy and Zhang, Transformers Learn Shortcuts to Automata (arXiv 2210.10749)"
 )
-_QUESTIONS = {
-    "depth": depth_section,
-    "supervision": supervision_section,
-    "brittleness": brittleness_section,
-    "guiding": guiding_section,
-}
 
 
 def chapter() -> Chapter:
-    summary = (
-        "A transformer can simulate T steps of an automaton in far fewer than T layers. The automaton's "
-        "algebra says how few, and three constructions set the weights that do it. Patching then tells "
-        "which shortcut a trained model took, and small runs put some of the paper's questions to the test."
-    )
     theory = algebra_section(), constructions_section()
-    questions = [_QUESTIONS[question]() for question in answered()]
-    if missing := [f"`automata-{question}`" for question in _QUESTIONS if question not in answered()]:
-        note = (
-            f"These sweeps ship as files with no recorded results, and so no verdict: {', '.join(missing)}."
-        )
-        questions.append(Section("Not recorded", (note,)))
+    questions = depth_section(), supervision_section(), brittleness_section(), guiding_section()
     sections = (*theory, diagnosis_section(), forecast_section(), *questions)
-    return Chapter("automata", "Shortcuts to automata", summary, sections, SOURCE)
+    return Chapter("automata", "Shortcuts to automata", _summary(), sections, SOURCE)
+
+
+def _summary() -> str:
+    depth, guiding = recorded("depth")[1], recorded("guiding")[1]
+    learned, mechanisms = depth[depth["accuracy"] >= 0.99], depth["mechanism"].value_counts()
+    worst = lowest_medians(guiding)
+    return (
+        "A transformer can simulate T steps of an automaton in far fewer than T layers, and its algebra "
+        f"says how few. In small runs, training reaches 99% on {learned['automaton'].nunique()} of "
+        f"{depth['automaton'].nunique()} automata. Of those {len(depth)} runs, patching finds a flat "
+        f"shortcut in {mechanisms.get('flat', 0)} and a scan in {mechanisms.get('scan', 0)}. Under its worst "
+        f"shift, a shortcut to parity scores {worst['neither']:.0%}; with a scratchpad and a recency bias, "
+        f"the model scores {worst['both']:.0%}."
+    )
 
 
 def run_chapter(run: Run) -> Chapter:

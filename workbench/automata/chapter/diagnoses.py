@@ -10,7 +10,7 @@ from plotly.subplots import make_subplots
 from torch import nn
 
 from probes import theme
-from workbench.automata.chapter.recorded import answered, recorded
+from workbench.automata.chapter.recorded import QUESTIONS, recorded
 from workbench.automata.diagnosis import Diagnosis, diagnose
 from workbench.automata.diagnosis.examination import audit
 from workbench.automata.diagnosis.extraction import extract
@@ -121,7 +121,7 @@ def diagnosis_section() -> Section:
 
 
 def forecast_section() -> Section:
-    sweeps = {question: recorded(question) for question in answered()}
+    sweeps = {question: recorded(question) for question in QUESTIONS}
     runs = pd.concat([table.assign(sweep=question) for question, (_, table) in sweeps.items()])
     # The forecast was designed on four trained models, and a5-16 is one of them.
     runs = pd.concat([runs, pd.DataFrame(_shipped_audit(name) for name in SHIPPED if name != "a5-16")])

@@ -7,7 +7,6 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from probes import theme
-from workbench.shipped import DATA
 from workbench.training.sweeps.results import Sweep, read_sweep
 
 QUESTIONS = ("depth", "supervision", "brittleness", "guiding")
@@ -20,11 +19,6 @@ SKEW_COLUMNS: dict[str, float] = {
     "accuracy_p95": 0.95,
 }
 LENGTH_COLUMNS: dict[str, float] = {"accuracy": 1, "accuracy_x2": 2, "accuracy_x4": 4}
-
-
-def answered() -> list[str]:
-    """The questions whose sweep is recorded."""
-    return [question for question in QUESTIONS if (DATA / "sweeps" / f"automata-{question}").is_dir()]
 
 
 def recorded(question: str) -> tuple[Sweep, pd.DataFrame]:

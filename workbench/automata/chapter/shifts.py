@@ -67,9 +67,14 @@ def brittleness_section() -> Section:
     )
 
 
+def lowest_medians(runs: pd.DataFrame) -> pd.Series:
+    """Each case's median over seeds, under the shift that is worst for it."""
+    return runs.groupby("case", sort=False)[_SCORES].median().min(axis=1)
+
+
 def guiding_section() -> Section:
     sweep, runs = recorded("guiding")
-    worst = runs.groupby("case", sort=False)[_SCORES].median().min(axis=1)
+    worst = lowest_medians(runs)
     guided, shipped = runs[runs["case"] == "both"], load_run("parity-scratchpad", Simulation)
     shifts: list[dict[str, Any]] = [
         {"length": 4 * shipped.task.length},
