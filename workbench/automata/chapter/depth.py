@@ -6,8 +6,9 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from probes import theme
-from workbench.automata.chapter.recorded import recorded, scale
+from workbench.automata.chapter.recorded import recorded, scale, trained_length
 from workbench.automata.diagnosis.figures import LEGEND_BELOW, MECHANISM_COLOURS
+from workbench.automata.task import Simulation
 from workbench.findings import Check, Figure, Finding, Section
 
 # Liu et al.: the best of 20 runs, at length 100 and width 512.
@@ -54,6 +55,7 @@ def depth_section() -> Section:
         "The more complex the algebra, the more layers training needs.",
         (Check("Rank correlation of our best accuracies with the paper's", agreement, "≥", 0.7, ".2f"),),
     )
+    common = _common_states(Simulation("S5", trained_length(sweep) // 2))
     data = runs[["automaton", "n_layers", "seed", "accuracy", "mechanism", "spans"]]
     both = pd.DataFrame({"best": best.stack(), "published": published.stack()})
     numbers = both.rename_axis(["automaton", "n_layers"])
@@ -64,6 +66,9 @@ def depth_section() -> Section:
             "runs at length 100 and width 512, after 37,000 steps or more, so its figures are a guide to "
             "the pattern and not to the values. Groups are read as generators, and not as whole-group "
             "tokens.",
+            "Short inputs make a large group easier than its algebra suggests, if its tokens spread slowly "
+            f"over its states. Halfway through, nine inputs to S5 in ten are in {common} "
+            "of its 120 states. So a flat solution to S5 here says nothing against the paper's lower bound.",
             found,
             ordered,
             Figure(
@@ -77,13 +82,19 @@ def depth_section() -> Section:
                 "algorithm-map",
                 _algorithm_map(data),
                 data,
-                "A square per seed, with its accuracy in percent. A run that tracks neither the state nor "
-                "a quotient is undetermined. At a short length, one layer that reaches most of the input "
-                "is flat.",
+                "A square per seed, with its accuracy in percent, rounded down. A run is undetermined if it "
+                "tracks neither the state nor a quotient, or if its evidence falls between flat and scan. At "
+                "so short a length those two lie close, and a name can change with the diagnosis's seed.",
                 sweep.command,
             ),
         ),
     )
+
+
+def _common_states(task: Simulation) -> int:
+    """The fewest states in which 90% of the inputs end."""
+    counts = task.sample(20_000, device="cpu").targets[:, -1].bincount().sort(descending=True).values
+    return int((counts.cumsum(0) < 0.9 * counts.sum()).sum()) + 1
 
 
 def _beside_paper(best: pd.DataFrame, published: pd.DataFrame) -> go.Figure:

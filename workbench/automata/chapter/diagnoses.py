@@ -123,6 +123,7 @@ def diagnosis_section() -> Section:
 def forecast_section() -> Section:
     sweeps = {question: recorded(question) for question in QUESTIONS}
     runs = pd.concat([table.assign(sweep=question) for question, (_, table) in sweeps.items()])
+    runs = runs[~runs["case"].str.contains("recurrent")]
     # The forecast was designed on four trained models, and a5-16 is one of them.
     runs = pd.concat([runs, pd.DataFrame(_shipped_audit(name) for name in SHIPPED if name != "a5-16")])
     # Step-by-step models hardly ever fail, and forecasting that would flatter the method.
@@ -149,7 +150,7 @@ def forecast_section() -> Section:
                 "forecast-audit",
                 _forecasts(runs, error, unchanged),
                 runs,
-                "Every run of the sweeps below, and every shipped one but `a5-16`, that reached "
+                "Every transformer of the sweeps below, and every shipped one but `a5-16`, that reached "
                 f"{_LEARNED:.0%} and is not sequential. A point is the mean over shifts that give one "
                 "symbol a probability of 0.05, 0.25, 0.75 or 0.95. The errors in the title are taken shift "
                 "by shift. None of these runs was used to design the forecast. The shipped runs' points "
