@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
+REST = 0.25
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -32,6 +34,8 @@ def timer(work: Callable[[], object], device: torch.device) -> Callable[[], floa
     """Warm `work` up, and return a function that times enough calls of it to fill a third of a second."""
 
     def time_calls(calls: int) -> float:
+        # OpenBLAS's threads spin for a while after a call, which would slow whichever side comes next.
+        time.sleep(REST)
         started = time.perf_counter()
         for _ in range(calls):
             work()

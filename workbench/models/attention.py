@@ -14,6 +14,7 @@ from workbench.models.past import Past
 Stream = Float[Tensor, "batch pos d_model"]
 Heads = Float[Tensor, "batch pos head d_head"]
 KeyMask = Bool[Tensor, "batch key"] | None
+SHORT_PAST = 48
 
 
 class Attention(nn.Module):
@@ -75,7 +76,9 @@ class SelfAttention(Attention):
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
 
         scale = 1 / self.cfg.attn_scale
-        if self.hook_attn_scores.hooked or self.hook_pattern.hooked or under_vmap():
+        # The fused kernel's cost per head outweighs a few queries on a short past.
+        few = past is not None and q.is_cpu and k.shape[2] <= SHORT_PAST
+        if self.hook_attn_scores.hooked or self.hook_pattern.hooked or under_vmap() or few:
             z = self._pattern((q * scale) @ k.mT + self._bias(q, k, mask)) @ v
         elif (
             mask is None and self.cfg.window is None and self.cfg.positions != "alibi" and q.shape == k.shape

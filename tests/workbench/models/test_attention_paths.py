@@ -5,7 +5,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import workbench as wb
-from workbench.models import layers, stack
+from workbench.models import attention, layers, stack
 
 SIZES = {"n_layers": 2, "d_model": 12, "n_heads": 3, "d_vocab": 5, "n_ctx": 11, "dtype": "float64"}
 TOKENS = torch.randint(5, (3, 11), generator=torch.Generator().manual_seed(0))
@@ -128,7 +128,9 @@ def test_the_linear_path_survives_huge_scores_in_float32():
 @pytest.mark.parametrize(
     "settings", [variant for variant in VARIANTS if variant.get("causal", True)], ids=str
 )
-def test_reading_piece_by_piece_equals_reading_at_once(settings):
+@pytest.mark.parametrize("short", [0, 48])
+def test_reading_piece_by_piece_equals_reading_at_once(settings, short, monkeypatch):
+    monkeypatch.setattr(attention, "SHORT_PAST", short)
     model = random_model(**settings)
     past = model.new_cache()
     pieces = [model(piece, past=past) for piece in TOKENS.split([5, 1, 1, 4], dim=1)]
