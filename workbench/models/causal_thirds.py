@@ -47,7 +47,7 @@ class _Thirds(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     @torch.amp.custom_bwd(device_type="cpu")
-    def backward(ctx: Any, d_z: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+    def backward(ctx: Any, d_z: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         q, k, v, z, *patterns = ctx.saved_tensors
         # The pattern's mean of d_z·v, which softmax's gradient subtracts, is d_z·z.
         mean = (d_z * z).sum(-1, keepdim=True)
@@ -59,7 +59,7 @@ class _Thirds(torch.autograd.Function):
             ).mul_(pattern)
             d_q.append(d_scores @ k[:, :stop])
             d_k, d_v = _added(d_k, d_scores.mT @ q[:, rows]), _added(d_v, pattern.mT @ d_z[:, rows])
-        return torch.cat(d_q[::-1], 1), d_k, d_v, None  # type: ignore[return-value]
+        return torch.cat(d_q[::-1], 1), d_k, d_v, None
 
 
 def _added(total: Tensor | None, part: Tensor) -> Tensor:

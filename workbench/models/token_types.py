@@ -5,11 +5,13 @@ exp(score), normalised. That takes linear time. The stream after it is a mixture
 one per type and one per head and type, and the MLP can act on those few.
 """
 
+from typing import cast
+
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from workbench.models.attention import Stream
+from workbench.models.attention import SelfAttention, Stream
 from workbench.models.base import any_hooked, has_hook
 from workbench.models.config import TransformerConfig
 from workbench.models.layers import EPSILON, Block, Embed
@@ -28,7 +30,8 @@ def sees_types_alone(cfg: TransformerConfig, block: Block) -> bool:
 
 def by_token_type(block: Block, embed: Embed, tokens: Int[Tensor, "batch pos"]) -> Stream:
     """The stream after the first block."""
-    attn, cfg, types = block.attn, block.attn.cfg, block.ln1(embed.W_E)
+    attn = cast(SelfAttention, block.attn)
+    cfg, types = attn.cfg, block.ln1(embed.W_E)
     q, k, v = attn.queries_keys_values(types)
     # Positions go last, where the CPU can vectorise over them; the vocabulary is too short for that.
     one_hot = embed.one_hot(tokens).permute(2, 0, 1).contiguous()
