@@ -2,11 +2,11 @@
 
 from typing import cast
 
+from workbench.automata.chapter import recorded
 from workbench.automata.chapter.algebra import algebra_section, own_algebra_section
 from workbench.automata.chapter.constructions import constructions_section
 from workbench.automata.chapter.depth import depth_section
 from workbench.automata.chapter.diagnoses import diagnosis_section, forecast_section, run_sections
-from workbench.automata.chapter.recorded import recorded
 from workbench.automata.chapter.shifts import brittleness_section, guiding_section, lowest_medians
 from workbench.automata.chapter.supervision import supervision_section
 from workbench.automata.diagnosis import diagnose
@@ -27,7 +27,7 @@ def chapter() -> Chapter:
 
 
 def _summary() -> str:
-    depth, guiding = recorded("depth")[1], recorded("guiding")[1]
+    depth, guiding = recorded.recorded("depth")[1], recorded.recorded("guiding")[1]
     learned, mechanisms = depth[depth["accuracy"] >= 0.99], depth["mechanism"].value_counts()
     worst = lowest_medians(guiding)
     return (
