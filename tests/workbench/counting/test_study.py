@@ -138,7 +138,7 @@ def test_an_untrained_models_page_reproduces_none(task, untrained, tmp_path):
 def test_unusual_tasks_get_a_page(settings, tmp_path):
     task = Counting(length=24, **settings)
     page = run_chapter(wb.save_run(construct(task), task, tmp_path / "run"))
-    assert "scores 100.0%" in page.summary
+    assert "scores 100.00%" in page.summary
     assert render(page, "run").body
 
 
