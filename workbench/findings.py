@@ -36,7 +36,10 @@ class Check:
 
 @dataclass(frozen=True)
 class Finding:
-    """A claim and its test: reproduced if every check passes, partly if some do, otherwise not."""
+    """A claim and its test: reproduced if every check passes, partly if some do, otherwise not.
+
+    Every check tests the claim, and can fail. What the test only relies on is a premise.
+    """
 
     claim: str
     checks: tuple[Check, ...]
@@ -44,6 +47,8 @@ class Finding:
     """The published figure, if there is one."""
     ours: bool = False
     """The claim is this project's own, and not the paper's."""
+    premises: tuple[Check, ...] = ()
+    """Such as a sample's size. They earn no credit, and if one fails the claim is not reproduced."""
 
     def __post_init__(self) -> None:
         if not self.checks:
@@ -54,8 +59,12 @@ class Finding:
         return "; ".join(f"{check.quantity}: {check.measured}" for check in self.checks)
 
     @property
+    def tested(self) -> bool:
+        return all(premise.passed for premise in self.premises)
+
+    @property
     def verdict(self) -> Verdict:
-        passed = [check.passed for check in self.checks]
+        passed = [self.tested and check.passed for check in self.checks]
         return "reproduced" if all(passed) else "partly" if any(passed) else "not reproduced"
 
 

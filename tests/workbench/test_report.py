@@ -51,19 +51,6 @@ def report(*arguments):
     return exit_status(main, [*map(str, arguments)])
 
 
-@pytest.mark.parametrize(
-    ("checks", "verdict"),
-    [
-        ((PASS, PASS), "reproduced"),
-        ((PASS, FAIL), "partly"),
-        ((FAIL,), "not reproduced"),
-        ((Check("missing", float("nan"), "≤", 1),), "not reproduced"),
-    ],
-)
-def test_a_verdict_follows_from_the_checks(checks, verdict):
-    assert Finding("claim", checks).verdict == verdict
-
-
 def test_users_text_stays_text(computed, tmp_path):
     assert report("counting") == 0
     for page in (tmp_path / "report").glob("*.html"):

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from workbench.errors import InputError
 from workbench.findings import Chapter
+from workbench.pages import Page, render
 from workbench.report import cache
 from workbench.report.bundle import RUN, previous_files, write_bundle
-from workbench.report.pages import Page, render
 from workbench.report.provenance import provenance_section
 from workbench.studies import BY_TASK, STUDIES, load
 

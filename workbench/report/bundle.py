@@ -1,14 +1,11 @@
 """The folder that a report is: pages, one copy of plotly.js, a CSV per figure, and results.json."""
 
 from collections.abc import Sequence
-from importlib.resources import files
 from pathlib import Path
-from urllib.parse import quote
-
-from plotly.offline import get_plotlyjs
 
 from workbench.files import read_versioned, require_own_folder, write_file, write_json
-from workbench.report.pages import TEMPLATES, Page
+from workbench.pages.rendering import TEMPLATES, Page
+from workbench.pages.single_file import assets, self_contained
 
 FORMAT_VERSION = 1
 MANIFEST = "bundle.json"
@@ -24,15 +21,13 @@ def previous_files(out: Path) -> set[str]:
 
 def write_bundle(pages: Sequence[Page], out: Path) -> None:
     """Replace an earlier report's files, and leave alone any that the user put beside them."""
-    contents = {"plotly.min.js": get_plotlyjs()}
-    for asset in ("report.css", "report.js"):
-        contents[asset] = (files("workbench.report") / "templates" / asset).read_text(encoding="utf-8")
+    contents = assets()
     contents["index.html"] = TEMPLATES.get_template("index.html").render(pages=pages, current=None)
     for page in pages:
         contents[f"{page.name}.html"] = TEMPLATES.get_template("page.html").render(pages=pages, current=page)
         contents |= page.tables
         if page.name == RUN:
-            contents[STANDALONE] = _standalone(page, contents)
+            contents[STANDALONE] = self_contained(page)
 
     previous, names = previous_files(out), {*contents, "results.json"}
     out.mkdir(parents=True, exist_ok=True)
@@ -43,12 +38,3 @@ def write_bundle(pages: Sequence[Page], out: Path) -> None:
     write_json(out / "results.json", [result for page in pages for result in page.results])
     for name, text in contents.items():
         write_file(out / name, text)
-
-
-def _standalone(page: Page, assets: dict[str, str]) -> str:
-    """The page as one file to send, with its scripts, style and numbers inside."""
-    body = page.body
-    for name, table in page.tables.items():
-        link = f'href="data:text/csv;charset=utf-8,{quote(table)}" download="{name}"'
-        body = body.replace(f'<a href="{name}" download>', f"<a {link}>")
-    return TEMPLATES.get_template("standalone.html").render(current=page, body=body, assets=assets)

@@ -11,7 +11,7 @@ import probes
 import workbench
 from workbench.devices import resolve_device
 from workbench.files import write_json
-from workbench.report.pages import Page
+from workbench.pages import Page
 from workbench.shipped import DATA
 
 LIBRARIES = ("numpy", "pandas", "plotly", "scikit-learn", "torch", "transformer-lens")

@@ -7,7 +7,7 @@ from workbench.automata.chapter import chapter, depth, recorded, run_chapter, su
 from workbench.automata.experiments.calibration import read_calibration
 from workbench.automata.experiments.planted import rotated, side_by_side
 from workbench.findings import Finding
-from workbench.report.pages import render
+from workbench.pages import render
 from workbench.shipped import DATA
 from workbench.studies import task_type
 from workbench.training.sweeps.plan import read_plan

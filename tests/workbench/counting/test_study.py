@@ -16,7 +16,7 @@ from workbench.counting.chapter.training import grid_section
 from workbench.counting.checkpoints import MEASURES, Development
 from workbench.counting.recorded import FOLDER, Recorded
 from workbench.findings import Finding
-from workbench.report.pages import render
+from workbench.pages import render
 from workbench.training.sweeps.results import Sweep
 
 

@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from workbench.files import csv_text
-from workbench.findings import Chapter, Figure, Finding, Table
+from workbench.findings import Chapter, Check, Figure, Finding, Table
 
 TOP_MARGIN = 44
 
@@ -50,7 +50,7 @@ def _without_title(plot: go.Figure) -> dict[str, Any]:
 
 
 TEMPLATES = Environment(
-    loader=PackageLoader("workbench.report"),
+    loader=PackageLoader("workbench.pages"),
     autoescape=True,
     undefined=StrictUndefined,
     trim_blocks=True,
@@ -78,14 +78,19 @@ def render(chapter: Chapter, name: str) -> Page:
 
 
 def _result(study: str, finding: Finding) -> dict[str, Any]:
-    checks = [
-        {
-            "quantity": check.quantity,
-            "value": float(check.value) if math.isfinite(check.value) else None,
-            "rule": check.rule,
-            "passed": check.passed,
-        }
-        for check in finding.checks
-    ]
-    facts = {name: getattr(finding, name) for name in ("claim", "published", "measured", "verdict", "ours")}
-    return {"study": study, **facts, "checks": checks}
+    facts = ("claim", "published", "measured", "verdict", "ours", "tested")
+    return {
+        "study": study,
+        **{name: getattr(finding, name) for name in facts},
+        "checks": [_row(check) for check in finding.checks],
+        "premises": [_row(premise) for premise in finding.premises],
+    }
+
+
+def _row(check: Check) -> dict[str, Any]:
+    return {
+        "quantity": check.quantity,
+        "value": float(check.value) if math.isfinite(check.value) else None,
+        "rule": check.rule,
+        "passed": check.passed,
+    }
