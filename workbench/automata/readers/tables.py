@@ -1,14 +1,10 @@
 """CSV files, in long form (a row per move) or wide form (a row per state, a column per symbol)."""
 
-import csv
-import io
 import re
 
 from workbench.automata.readers.sketch import Sketch, split_list, symbol_or_empty
 from workbench.errors import InputError
-
-Row = tuple[int, list[str]]
-"""A line number and its cells."""
+from workbench.input_files import Row, csv_rows, row_width
 
 # Headers are compared without case, punctuation or the word "state".
 _ROLES = {
@@ -29,11 +25,11 @@ _MARKS = re.compile(r"(?:(?:->|→|=>|>|\*)\s*)*")
 
 
 def read_csv(content: bytes) -> Sketch:
-    rows = _rows(content.decode("utf-8-sig"))
-    if not any(_width(cells) > 1 for _, cells in rows):
+    rows = csv_rows(content, _is_long_header)
+    if not any(row_width(cells) > 1 for _, cells in rows):
         raise InputError("it holds no table of two or more columns")
     for place, (_, cells) in enumerate(rows):
-        if len(_columns(cells)) == len(_ROLES):
+        if _is_long_header(cells):
             return _read_long(cells, [row for row in rows[place + 1 :] if row[1] != cells])
     place = _wide_header(rows)
     header, body = rows[place][1], [row for row in rows[place + 1 :] if row[1] != rows[place][1]]
@@ -43,34 +39,13 @@ def read_csv(content: bytes) -> Sketch:
         missing = next(role for role in _ROLES if role not in found)
         names = ", ".join(name or "state" for name in _ROLES[missing][:4])
         fault = InputError(f"the {missing} column is missing: no header is one of {names}")
-        if _width(header) == 2:
+        if row_width(header) == 2:
             raise fault
         try:
             return _read_wide(header, body)
         except InputError:
             raise fault from None
     return _read_wide(header, body)
-
-
-def _rows(text: str) -> list[Row]:
-    """The rows that hold something, cut to the columns that do, by the separator that splits most rows."""
-    tables = []
-    for separator in "\t;|,":
-        reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
-        try:
-            tables.append([(reader.line_num, [cell.strip() for cell in cells]) for cells in reader])
-        except csv.Error as error:
-            raise InputError(f"line {reader.line_num} is not CSV: {error}") from None
-    rows = max(tables, key=lambda table: sum(_width(cells) > 1 for _, cells in table))
-    used = sorted({column for _, cells in rows for column, cell in enumerate(cells) if cell})
-    rows = [(line, cells) for line, cells in rows if any(cells)]
-    if len(rows) * len(used) > 4 * len(text):
-        raise InputError("its rows differ too much in length to be a table")
-    return [(line, [cells[c] if c < len(cells) else "" for c in used]) for line, cells in rows]
-
-
-def _width(cells: list[str]) -> int:
-    return max((column + 1 for column, cell in enumerate(cells) if cell), default=0)
 
 
 def _plain(header: str) -> str:
@@ -85,10 +60,14 @@ def _columns(header: list[str]) -> dict[str, int]:
     return {role: columns[0] for role, columns in found.items() if columns}
 
 
+def _is_long_header(cells: list[str]) -> bool:
+    return len(_columns(cells)) == len(_ROLES)
+
+
 def _wide_header(rows: list[Row]) -> int:
     """The header's place, below any titles and notes."""
-    widest = max(_width(cells) for _, cells in rows[1:] or rows)
-    full = [place for place, (_, cells) in enumerate(rows) if _width(cells) >= max(2, widest)]
+    widest = max(row_width(cells) for _, cells in rows[1:] or rows)
+    full = [place for place, (_, cells) in enumerate(rows) if row_width(cells) >= max(2, widest)]
     named = [place for place in full[:10] if any(map(_STATE_HEADER.fullmatch, rows[place][1]))]
     return (named or full)[0]
 
@@ -121,10 +100,10 @@ def _read_long(header: list[str], body: list[Row]) -> Sketch:
     flags = _flag_columns(header, body, set(columns.values()))
     for line, cells in body:
         source, symbol, target = (cells[columns[role]] for role in _ROLES)
-        if _width(cells) == 1 and source not in sketch.states:
+        if row_width(cells) == 1 and source not in sketch.states:
             sketch.notices.append(f"line {line} holds no move, and was skipped")
             continue
-        if _width(cells) > _width(header):
+        if row_width(cells) > row_width(header):
             raise InputError(f"line {line} has more cells than the header; quote any cell with a separator")
         if not source or not symbol:
             hint = "source" if symbol else "symbol; write ε for an empty move"
@@ -156,7 +135,7 @@ def _read_wide(header: list[str], body: list[Row]) -> Sketch:
     mentioned = {target for _, cells in body for c in symbols for target in _targets(cells[c], sketch)}
     rows = []
     for line, cells in body:
-        if _width(cells) == 1 and cells[0] not in mentioned and cells[0] in names:
+        if row_width(cells) == 1 and cells[0] not in mentioned and cells[0] in names:
             sketch.notices.append(f"line {line} holds no move, and was skipped")
             continue
         known = len(sketch.states)
