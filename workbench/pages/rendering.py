@@ -1,9 +1,11 @@
 """A chapter as HTML, CSV files and rows of results."""
 
+import hashlib
+import json
 import math
 import re
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 import plotly.graph_objects as go
@@ -21,13 +23,24 @@ class Page:
     """Everything in it is plain JSON, so that it can be cached."""
 
     name: str
-    study: str
     title: str
     summary: str = ""
     body: str = ""
     tables: dict[str, str] = field(default_factory=dict)
     results: list[dict[str, Any]] = field(default_factory=list)
     error: str | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"sha256": hashlib.sha256(json.dumps(asdict(self)).encode()).hexdigest()}
+
+    @classmethod
+    def from_json(cls, entry: Any) -> "Page":
+        page = cls(*(entry[part.name] for part in fields(cls)))
+        # The names become files, which must stay in the report's folder.
+        named = all(re.fullmatch(r"[\w-]+\.csv", name) for name in (f"{page.name}.csv", *page.tables))
+        if not named or page.to_json() != entry:
+            raise ValueError("the page is damaged")
+        return page
 
 
 def prose(text: str) -> Markup:
@@ -68,7 +81,6 @@ def render(chapter: Chapter, name: str) -> Page:
         raise ValueError(f"two figures or tables are named {repeated[0]!r}")
     return Page(
         name,
-        chapter.study,
         chapter.title,
         chapter.summary,
         body=TEMPLATES.get_template("chapter.html").render(chapter=chapter, name=name),

@@ -12,24 +12,27 @@ from workbench.errors import InputError
 from workbench.findings import Chapter
 from workbench.pages import Page, render
 from workbench.report import cache
-from workbench.report.bundle import RUN, previous_files, write_bundle
+from workbench.report.bundle import add_pages, check_folder
 from workbench.report.provenance import provenance_section
+from workbench.report.recovery import RUN
 from workbench.studies import BY_TASK, STUDIES, load
+from workbench.training.runs import Run
 
 
 def build_report(studies: Sequence[str], run: str | None, out: Path, fresh: bool = False) -> list[str]:
-    """Write the bundle, and return the studies whose chapter failed. The others are written regardless."""
-    previous_files(out)
-    pages = [render(_run_chapter(run), RUN)] if run else []
+    """Add to the report in `out`, and return the studies whose chapter failed. The others are written."""
+    loaded = load(run) if run else None
+    check_folder(out, [*studies, RUN] if run else studies)
+    pages = [render(_run_chapter(loaded), RUN)] if loaded else []
     key = cache.current_key()
     for name in studies:
         started = time.monotonic()
         print(f"{name}: ", end="", file=sys.stderr, flush=True)
         page = None if fresh else cache.read_page(name, key)
         pages.append(page or _compute(name, key))
-        outcome = "cached" if page else "failed" if pages[-1].error else f"{time.monotonic() - started:.0f} s"
-        print(outcome, file=sys.stderr)
-    write_bundle(pages, out)
+        outcome = "cached" if page else f"{time.monotonic() - started:.0f} s"
+        print("failed; any earlier page of it stays" if pages[-1].error else outcome, file=sys.stderr)
+    add_pages(pages, out)
     return [page.name for page in pages if page.error]
 
 
@@ -39,13 +42,12 @@ def _compute(name: str, key: str) -> Page:
         page = render(chapter(load) if inspect.signature(chapter).parameters else chapter(), name)
     except Exception as error:
         traceback.print_exc()
-        return Page(name, name, name.capitalize(), error=f"{type(error).__name__}: {error}")
+        return Page(name, name.capitalize(), error=f"{type(error).__name__}: {error}")
     cache.write_page(page, key)
     return page
 
 
-def _run_chapter(name: str) -> Chapter:
-    run = load(name)
+def _run_chapter(run: Run) -> Chapter:
     study = BY_TASK[run.task.kind]
     run_chapter = study.part("chapter", "run_chapter")
     if run_chapter is None:

@@ -3,7 +3,6 @@
 import hashlib
 import json
 from contextlib import suppress
-from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import workbench
 from workbench.devices import resolve_device
 from workbench.files import write_json
 from workbench.pages import Page
+from workbench.report.recovery import DAMAGE
 from workbench.shipped import DATA
 
 LIBRARIES = ("numpy", "pandas", "plotly", "scikit-learn", "torch", "transformer-lens")
@@ -31,10 +31,10 @@ def _folder() -> Path:
 
 
 def read_page(name: str, key: str) -> Page | None:
-    with suppress(OSError, ValueError, KeyError):
+    with suppress(OSError, *DAMAGE):
         entry = json.loads((_folder() / f"{name}.json").read_bytes())
         if entry["key"] == key:
-            return Page(**entry["page"])
+            return Page.from_json(entry["page"])
     return None
 
 
@@ -42,7 +42,7 @@ def write_page(page: Page, key: str) -> None:
     # A full or read-only disk costs only the caching.
     with suppress(OSError):
         _folder().mkdir(parents=True, exist_ok=True)
-        write_json(_folder() / f"{page.name}.json", {"key": key, "page": asdict(page)})
+        write_json(_folder() / f"{page.name}.json", {"key": key, "page": page.to_json()})
 
 
 def clear_pages() -> None:
