@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from workbench.errors import InputError, unknown
+from workbench.user_code import load_task
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -52,28 +53,41 @@ STUDIES = {
     )
 }
 BY_TASK = {study.task: study for study in STUDIES.values() if study.task}
+TASK_KINDS = (*BY_TASK, "examples")
 
 
 def task_type(kind: str) -> "type[Task]":
-    if kind not in BY_TASK:
-        raise unknown("task", kind, BY_TASK)
-    found: type[Task] = BY_TASK[kind].part("task", "TASK")
+    if kind not in TASK_KINDS:
+        raise unknown("task", kind, TASK_KINDS)
+    study = BY_TASK.get(kind)
+    found: type[Task] = study.part("task", "TASK") if study else import_module("workbench.examples").Examples
     return found
 
 
-def load(run: str | Path, task: "Task | type[Task] | None" = None, device: "Device" = "auto") -> "Run":
-    """Open a run folder or a shipped run. For a task of your own, pass it or its class as `task`."""
+def load(
+    run: str | Path,
+    task: "Task | type[Task] | str | None" = None,
+    device: "Device" = "auto",
+    model: "nn.Module | None" = None,
+) -> "Run":
+    """Open a run folder or a shipped run.
+
+    For a task of your own, pass it, its class or "FILE.py:TASK" as `task`. For a module of your own, pass
+    one of the same shape as `model`: a copy of it gets the saved weights.
+    """
+    task = load_task(task) if isinstance(task, str) else task
     from workbench.shipped import run_folder
     from workbench.training.record import Record
 
     kind = Record.read(run_folder(run)).task_kind
-    if task is None and kind not in BY_TASK:
+    if task is None and kind not in TASK_KINDS:
         raise InputError(
-            f"{run} was trained on {kind!r}, which is not built in: pass it as load(run, task=...)"
+            f"{run} was trained on {kind!r}, which is not built in: "
+            f"pass --task FILE.py:{kind}, or in Python load(run, task=...)"
         )
     from workbench.training.runs import load_run
 
-    return load_run(run, task or task_type(kind), device)
+    return load_run(run, task_type(kind) if task is None else task, device, model)
 
 
 def zoo() -> "pd.DataFrame":
@@ -110,6 +124,7 @@ def sweep(
     file: str | Path,
     out: str | Path,
     *,
+    task: "Task | type[Task] | str | None" = None,
     device: "Device" = "auto",
     scheduler: str | None = None,
     workers: int | None = None,
@@ -118,17 +133,19 @@ def sweep(
 ) -> "Sweep":
     """Train every run of a sweep file that `out` does not hold yet, and tabulate them all.
 
-    Runs go to `workers` local processes, or to the Dask cluster at `scheduler`.
+    Runs go to `workers` local processes, or to the Dask cluster at `scheduler`. With a task of your own as
+    `task` (it, its class or "FILE.py:TASK"), the file's `[task]` table holds that task's settings.
     """
+    task = load_task(task) if isinstance(task, str) else task
     from workbench.training.sweeps.plan import read_plan
     from workbench.training.sweeps.run import run_sweep
 
-    plan = read_plan(file, task_type)
+    plan = read_plan(file, task_type, task)
     return run_sweep(
         plan, Path(out), str(device), scheduler, workers, _measure if diagnosis else None, command
     )
 
 
 def _measure(model: "nn.Module", task: "Task") -> dict[str, Any]:
-    method = BY_TASK[task.kind].part("diagnosis", "measure")
+    method = BY_TASK[task.kind].part("diagnosis", "measure") if task.kind in BY_TASK else None
     return method(model, task) if method else {}

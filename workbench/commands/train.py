@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from workbench.arguments import Parser, command_line
 from workbench.errors import InputError, unknown
-from workbench.studies import BY_TASK, task_type
+from workbench.studies import TASK_KINDS, task_type
+from workbench.user_code import load_task, reported
 
 if TYPE_CHECKING:
     from workbench.settings import Settings
@@ -21,23 +22,29 @@ _DESCRIPTION = (
 _SET_ELSEWHERE = ("kind", "device", "d_vocab", "d_vocab_out", "n_prompts")
 
 
+@reported()
 def main(arguments: list[str]) -> None:
     if not arguments or arguments[0].startswith("-"):
         first = Parser(prog=PROGRAM, description=f"Train a model. `{PROGRAM} TASK --help` lists the flags.")
-        first.add_argument("task", choices=BY_TASK)
+        first.add_argument("task", help=f"{', '.join(TASK_KINDS)}, or FILE.py:TASK for one of your own")
         first.parse_args(arguments[:1])
-    task_class = task_type(arguments[0])
+    is_file = ":" in arguments[0] or arguments[0].endswith(".py")
+    named = load_task(arguments[0]) if is_file else task_type(arguments[0])
+    task_class = named if isinstance(named, type) else type(named)
     from workbench.devices import keep_freed_memory
     from workbench.models.kinds import CONFIGS
     from workbench.training.loop import train
     from workbench.training.recipe import Recipe
+    from workbench.training.runs import with_settings
 
     parser = Parser(prog=f"{PROGRAM} {arguments[0]}", description=_DESCRIPTION)
     parser.add_argument("--out", required=True, metavar="RUN", help="the run folder")
     parser.add_argument("--seed", type=int, default=0, help="fixes the first weights and the data")
     parser.add_argument("--model", choices=CONFIGS, dest="model.kind", help="the architecture")
     parser.add_device()
-    flags = _add_flags(parser, "task", [task_class], positional=task_class.argument)
+    taken = {"out", "seed", "model", "device", "help", *Recipe.model_fields}
+    positional = task_class.argument if named is task_class else None
+    flags = _add_flags(parser, "task", [task_class], positional=positional, prefixed=taken)
     # A setting that the task has too, such as `causal`, is the task's to pass on.
     flags += _add_flags(parser, "model", CONFIGS.values(), (*_SET_ELSEWHERE, *task_class.model_fields))
     flags += _add_flags(parser, "recipe", [Recipe])
@@ -53,7 +60,7 @@ def main(arguments: list[str]) -> None:
             name.partition(".")[2]: value for name, value in chosen.items() if name.startswith(f"{group}.")
         }
 
-    task, command = task_class(**settings("task")), command_line("train", *arguments)
+    task, command = with_settings(named, settings("task")), command_line("train", *arguments)
     keep_freed_memory()
     try:
         run = train(
@@ -72,14 +79,16 @@ def _add_flags(
     owners: "Iterable[type[Settings]]",
     skip: Container[str] = (),
     positional: str | None = None,
+    prefixed: Container[str] = (),
 ) -> list[str]:
+    """A flag for each setting. One whose name is taken, such as a task's `seed`, is `--task-seed`."""
     section, flags = parser.add_argument_group(group), []
     for name, field in {
         name: field for owner in owners for name, field in owner.model_fields.items()
     }.items():
         options: dict[str, Any] = {"help": (field.description or "").replace("%", "%%")}
         if group == "task" and not field.is_required() and field.default is not None:
-            options["help"] += f" Default: {field.default}."
+            options["help"] += f" Default: {field.default}.".replace("%", "%%")
         if name == positional:
             optional = None if field.is_required() else "?"
             section.add_argument(f"{group}.{name}", metavar=name.upper(), nargs=optional, **options)
@@ -89,11 +98,11 @@ def _add_flags(
                 options["action"] = argparse.BooleanOptionalAction
             else:
                 options |= {"type": _value, "metavar": "|".join(choices) or "X"}
-            flags.append("--" + name.replace("_", "-"))
+            flags.append("--" + (f"{group}_{name}" if name in prefixed else name).replace("_", "-"))
             section.add_argument(flags[-1], dest=f"{group}.{name}", **options)
     return flags
 
 
 def _value(text: str) -> Any:
-    """Lists are typed as JSON. The settings themselves convert any other text."""
-    return json.loads(text) if text.startswith("[") else text
+    """Lists and tables are typed as JSON. The settings themselves convert any other text."""
+    return json.loads(text) if text.startswith(("[", "{")) else text

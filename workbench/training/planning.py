@@ -20,11 +20,15 @@ def plan(task: Task, model: ModelSettings, recipe: RecipeSettings) -> tuple[Mode
     config = model if isinstance(model, ModelConfig) else config_for(task, model or {})
     config.replace(device="meta").build()
     _check_sizes(task, config)
-    if config.kind != task.default_model()["kind"]:
+    if config.kind != task.default_model()["kind"] or not is_built_in(task):
         _check_outputs(task, config)
     if not isinstance(recipe, Recipe):
         recipe = Recipe(**{**task.default_recipe(), **(recipe or {})})
     return config, recipe
+
+
+def is_built_in(task: Task) -> bool:
+    return type(task).__module__.startswith("workbench.")
 
 
 def _check_sizes(task: Task, config: ModelConfig) -> None:

@@ -1,5 +1,6 @@
 """Run folders: a model with its task, saved without pickles."""
 
+import copy
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,10 +10,10 @@ import pandas as pd
 import plotly.graph_objects as go
 from safetensors import SafetensorError
 from safetensors.torch import load, save
-from torch import Tensor
+from torch import Tensor, nn
 
 from probes import theme
-from workbench.devices import Device
+from workbench.devices import Device, resolve_device
 from workbench.errors import InputError
 from workbench.files import csv_text, new_folder, require_own_folder, write_file
 from workbench.models.base import HookedModel, ModelConfig
@@ -30,7 +31,8 @@ METRIC_COLUMNS = ["step", "length", "loss", "accuracy", "seconds"]
 class Run:
     """A model and its task, with the record of its training and a row of `metrics` per block of steps."""
 
-    model: HookedModel
+    model: Any
+    """One of our hooked models, or a user's module."""
     task: Task
     record: Record
     metrics: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=METRIC_COLUMNS))
@@ -60,6 +62,13 @@ class Run:
 def task_kind(task_type: type[Task]) -> str:
     # A subclass of one of our tasks is a task of its own, and must not reload as its parent.
     return vars(task_type).get("kind") or task_type.__name__
+
+
+def with_settings(task: Task | type[Task], settings: Mapping[str, Any]) -> Task:
+    """A task class filled with these settings, or a task with these changed."""
+    if isinstance(task, type):
+        return task(**settings)
+    return task.replace(**settings) if settings else task
 
 
 def describe(task: Task, config: ModelConfig, recipe: Recipe | None = None, **facts: Any) -> Record:
@@ -95,16 +104,27 @@ def write_metrics(folder: Path, metrics: pd.DataFrame) -> None:
     write_file(folder / METRICS, csv_text(metrics))
 
 
-def load_run(name: str | Path, task: Task | type[Task], device: Device = "auto") -> Run:
+def load_run(
+    name: str | Path, task: Task | type[Task], device: Device = "auto", model: nn.Module | None = None
+) -> Run:
     """Open a run folder or a shipped run. A task class is filled from the saved settings."""
     folder = run_folder(name)
     record = Record.read(folder)
     if isinstance(task, type):
-        if task_kind(task) != record.task_kind:
-            raise InputError(f"{name} was trained on {record.task_kind}, not on {task_kind(task)}")
+        if record.task_kind not in map(task_kind, task.__mro__):
+            raise InputError(
+                f"{name} was trained on {record.task_kind}, not on {task_kind(task)}: "
+                "to score it on another task, pass an instance of that task"
+            )
         task = task(**record.task)
-    config = config_type(record.model.get("kind"))(**record.model, device=str(device))
-    model = config.build(weights=read_tensors(folder / WEIGHTS))
+    weights = read_tensors(folder / WEIGHTS)
+    if model is None:
+        model = config_type(record.model.get("kind"))(**record.model, device=str(device)).build(
+            weights=weights
+        )
+    else:
+        model = copy.deepcopy(model).to(resolve_device(device))
+        model.load_state_dict(weights)
     return Run(model.eval(), task, record, read_metrics(folder), folder)
 
 

@@ -6,10 +6,13 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 
+import cloudpickle
+
 from workbench.devices import resolve_device
 from workbench.errors import InputError
 from workbench.files import new_folder, write_file
 from workbench.training.sweeps.jobs import Job, result_path, work
+from workbench.training.sweeps.parcels import parcel
 
 CONNECT_SECONDS = 5
 Files = dict[str, bytes]
@@ -42,7 +45,8 @@ class Cluster:
 
         submit = self._client.submit
         futures = {
-            submit(_work_remotely, job, _pack(job, root), self._device, pure=False): job for job in jobs
+            submit(_work_remotely, parcel(job), _pack(job, root), self._device, pure=False): job
+            for job in jobs
         }
         for future in as_completed(futures, loop=self._client.loop):
             job = futures.pop(future)
@@ -63,7 +67,8 @@ def _device_type(device: str) -> str:
     return resolve_device(device).type
 
 
-def _work_remotely(job: Job, files: Files, device: str) -> Files:
+def _work_remotely(sent: bytes, files: Files, device: str) -> Files:
+    job = cloudpickle.loads(sent)
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
         _unpack(files, root)

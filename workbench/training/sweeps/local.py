@@ -11,11 +11,13 @@ from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+import cloudpickle
 import torch
 from joblib import cpu_count
 
 from workbench.devices import resolve_device
 from workbench.training.sweeps.jobs import Job, work
+from workbench.training.sweeps.parcels import parcel
 
 JOBS_PER_GPU = 6
 
@@ -49,7 +51,7 @@ class LocalWorkers:
             while waiting or busy:
                 while waiting and idle:
                     (pool, device), bundle = idle.pop(), waiting.popleft()
-                    busy[pool.submit(work, bundle, root, device)] = pool, device, bundle
+                    busy[pool.submit(_work, parcel(bundle), root, device)] = pool, device, bundle
                 for future in wait(busy, return_when=FIRST_COMPLETED).done:
                     pool, device, bundle = busy.pop(future)
                     if error := future.exception():
@@ -62,6 +64,10 @@ class LocalWorkers:
 
     def close(self) -> None:
         """Nothing outlives `run`."""
+
+
+def _work(jobs: bytes, root: Path, device: str) -> None:
+    work(cloudpickle.loads(jobs), root, device)
 
 
 def _follow_parent(lifeline: Connection) -> None:

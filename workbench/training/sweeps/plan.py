@@ -10,6 +10,7 @@ import tomllib
 from collections.abc import Callable, Iterator
 from contextlib import chdir
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,13 +22,15 @@ from workbench.models.base import ModelConfig
 from workbench.settings import Settings
 from workbench.shipped import DATA
 from workbench.task import Task
-from workbench.training.planning import plan
+from workbench.training.planning import is_built_in, plan
 from workbench.training.recipe import Recipe
+from workbench.training.runs import task_kind, with_settings
 
 MAX_BYTES, MAX_CELLS, MAX_SEEDS = 1_000_000, 10_000, 1_000
 GROUPS = ("task", "model", "recipe")
 Seeds = Annotated[list[Annotated[int, Field(ge=0, lt=2**32)]], Field(min_length=1, max_length=MAX_SEEDS)]
 Choices = dict[tuple[str, str], Any]
+FindTask = Callable[[Any], Task | type[Task]]
 
 
 class Case(Settings):
@@ -78,16 +81,38 @@ class Plan:
         return {group if name == "kind" else name: (group, name) for group, name in varied}
 
 
-def read_plan(file: str | Path, task_type: Callable[[str], type[Task]]) -> Plan:
-    """Read a sweep file, or the shipped one of that name."""
+def read_plan(
+    file: str | Path, task_type: Callable[[str], type[Task]], own: Task | type[Task] | None = None
+) -> Plan:
+    """Read a sweep file, or the shipped one of that name. `own` is a user's task, for every cell."""
     shipped = DATA / "sweeps" / f"{Path(file).name}.toml"
     path = shipped if not Path(file).is_file() and shipped.is_file() else Path(file)
     if not path.is_file():
         raise InputError(f"there is no sweep file at {file}")
-    return read_input(path, MAX_BYTES, lambda content: _plan(content, path.parent, task_type))
+    find = partial(_built_in_task, task_type) if own is None else partial(_own_task, own)
+    return read_input(path, MAX_BYTES, lambda content: _plan(content, path.parent, find))
 
 
-def _plan(content: bytes, folder: Path, task_type: Callable[[str], type[Task]]) -> Plan:
+def _built_in_task(task_type: Callable[[str], type[Task]], kind: Any) -> type[Task]:
+    hint = "for a task of your own, pass --task FILE.py:TASK, or in Python task=..."
+    if kind is None:
+        raise InputError(f'[task] needs a kind, such as kind = "counting"; {hint}')
+    try:
+        return task_type(str(kind))
+    except InputError as error:
+        raise InputError(f"{error} ({hint})") from None
+
+
+def _own_task(own: Task | type[Task], kind: Any) -> Task | type[Task]:
+    own_type = own if isinstance(own, type) else type(own)
+    if not issubclass(own_type, Task):
+        raise InputError('task= takes a Task, its class or "FILE.py:TASK"')
+    if kind is not None and str(kind).lower() not in [task_kind(base).lower() for base in own_type.__mro__]:
+        raise InputError(f"[task] has kind = {kind!r}, and the task given is {own_type.__name__}: remove one")
+    return own
+
+
+def _plan(content: bytes, folder: Path, find_task: FindTask) -> Plan:
     text = io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
     try:
         tables = tomllib.loads(text)
@@ -96,7 +121,7 @@ def _plan(content: bytes, folder: Path, task_type: Callable[[str], type[Task]]) 
     grid = list(_grid(SweepFile(**tables)))
     # A file that the sweep names, such as an automaton, is found beside the sweep file.
     with chdir(folder):
-        cells = [_cell(case, choices, task_type) for case, choices in grid]
+        cells = [_cell(case, choices, find_task) for case, choices in grid]
     return Plan(text, tuple({cell.label: cell for cell in cells}.values()))
 
 
@@ -119,13 +144,11 @@ def _grid(file: SweepFile) -> Iterator[tuple[Case, Choices]]:
             yield case, dict(zip(axes, values, strict=True))
 
 
-def _cell(case: Case, choices: Choices, task_type: Callable[[str], type[Task]]) -> Cell:
+def _cell(case: Case, choices: Choices, find_task: FindTask) -> Cell:
     given = {group: {name: value for (g, name), value in choices.items() if g == group} for group in GROUPS}
-    if "kind" not in given["task"]:
-        raise InputError('[task] needs a kind, such as kind = "counting"')
-    task_class = task_type(str(given["task"].pop("kind")))
+    named = find_task(given["task"].pop("kind", None))
     try:
-        task = task_class(**given["task"])
+        task = with_settings(named, given["task"])
     except InputError as error:
         hint = "; a list is an axis of the grid, so write [[...]]" * str(error).endswith("valid tuple")
         raise InputError(f"{error}{hint}") from None
@@ -134,11 +157,12 @@ def _cell(case: Case, choices: Choices, task_type: Callable[[str], type[Task]]) 
         task.vary(**changes)
     # Defaults stay out of the hash, so that a setting added later does not rename finished runs.
     identity = [part.model_dump(mode="json", exclude_unset=True) for part in (task, config, recipe)]
+    if not is_built_in(task):
+        identity.append({task_kind(type(task)): task.model_dump(mode="json")})
     digest = hashlib.sha256(json.dumps([case.name, identity], sort_keys=True).encode()).hexdigest()[:8]
     axes = [value for (group, name), value in choices.items() if isinstance(getattr(case, group)[name], list)]
     axes = [value for value in axes if not isinstance(value, list)]
     words = re.sub(r"[^a-z0-9]+", "-", " ".join(map(str, [case.name, *axes])).lower()).strip("-")[:60]
     seeds = tuple(dict.fromkeys(case.seeds or ()))
-    return Cell(
-        case.name, choices, task, config, recipe, case.shifts, seeds, f"{words or task.kind}-{digest}"
-    )
+    label = f"{words or task_kind(type(task)).lower()}-{digest}"
+    return Cell(case.name, choices, task, config, recipe, case.shifts, seeds, label)

@@ -12,6 +12,7 @@ from workbench.files import new_folder, read_versioned, require_own_folder
 from workbench.training.sweeps.cluster import Cluster
 from workbench.training.sweeps.jobs import SEEDS_TOGETHER, Job, Measure, is_settled, read_result
 from workbench.training.sweeps.local import LocalWorkers
+from workbench.training.sweeps.parcels import parcel
 from workbench.training.sweeps.plan import Plan
 from workbench.training.sweeps.results import FORMAT_VERSION, MANIFEST, Sweep, read_sweep
 
@@ -29,6 +30,8 @@ def run_sweep(
 ) -> Sweep:
     if workers is not None and (workers < 1 or scheduler):
         raise InputError("--workers takes a positive number, and applies only without --scheduler")
+    # A task that cannot be sent is refused before anything is written.
+    parcel(plan.cells[0])
     started = require_own_folder(out, MANIFEST, "a sweep")
     if started:
         read_versioned(out / MANIFEST, "a sweep folder", FORMAT_VERSION)
