@@ -1,5 +1,6 @@
 """What a choice of positions means at a site, in sequences that may be padded."""
 
+import re
 from collections.abc import Sequence
 
 import torch
@@ -10,15 +11,32 @@ from probes.hooks.running import Feed, as_tensor, moved
 from probes.hooks.sites import Site
 
 Positions = int | slice | Sequence[int] | Tensor | None
+_CROSS = re.compile(r"cross|encdec|encoder_attn|multihead_attn", re.IGNORECASE)
+_OF_KEYS = re.compile(r"(:v\d*|hook_[kv]|\.[kv](_proj)?|\.key|\.value)(:input)?$")
+
+
+def feed_at(model: nn.Module, site: Site, activation: Tensor, feed: Feed, keys: bool = False) -> Feed | None:
+    """The tokens (`.main`) and `.mask` that belong to a site's positions: the input's, or a decoder's own.
+
+    None if the site has no positions, or others, such as a fixed prompt's. `activation` is the site's, batch
+    first. In an attention pattern the positions are the queries, unless `keys` asks for those.
+    """
+    axis = 3 if keys else site.position_axis
+    if activation.ndim <= max(site.position_axis, 2):
+        return None
+    length, path = activation.shape[axis], re.split(r"[.:\[]", site.name)
+    owner = model.get_submodule(".".join(path[: path.index("decoder")])) if "decoder" in path else None
+    if hasattr(owner, "encoder") and not getattr(owner, "decodes_in_step", False):
+        own, of_keys = feed.decoder, keys or _OF_KEYS.search(site.name)
+        # A decoder with no tokens of its own has only the encoder's to attend to.
+        if not (of_keys and (own is None or own.length != length or _CROSS.search(site.name))):
+            return own if own is not None and own.length == length else None
+    return feed if length == feed.length else None
 
 
 def follows_the_input(model: nn.Module, site: Site, activation: Tensor, feed: Feed) -> bool:
-    """Whether a site's positions are the input's, and not those of a decoder's prompt."""
-    in_decoder = "decoder" in site.name.split(".") and any(
-        hasattr(owner, "encoder") for owner in (model, getattr(model, "base_model", None))
-    )
-    axis = site.position_axis
-    return not in_decoder and activation.ndim > max(axis, 2) and activation.shape[axis] == feed.length
+    """Whether a site's positions are the input's, and not a decoder's."""
+    return feed_at(model, site, activation, feed) is feed
 
 
 def as_index(positions: Positions, feed: Feed, length: int, aligned: bool) -> Int[Tensor, "batch k"]:
@@ -42,9 +60,15 @@ def as_index(positions: Positions, feed: Feed, length: int, aligned: bool) -> In
     index = torch.atleast_2d(index).long().expand(len(feed), -1)
     if lowest >= 0:
         return index
-    index = index.where(index >= 0, index + (feed.ends if aligned else length))
-    if (too_short := (index < 0).any(1)).any():
+    real = (
+        feed.mask
+        if aligned and feed.mask is not None
+        else index.new_ones(len(feed), length, dtype=torch.bool)
+    )
+    if (too_short := real.sum(1) < -lowest).any():
         raise ValueError(f"sequence {int(too_short.nonzero()[0])} is too short to have a position {lowest}")
+    real_last = real.byte().argsort(dim=1, stable=True)
+    index = index.where(index >= 0, real_last.gather(1, index % length))
     return index
 
 

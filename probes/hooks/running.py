@@ -1,9 +1,12 @@
 """Run any model the same way: in eval mode, on its own device, in batches, with its kind of mask."""
 
+import functools
 import inspect
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
@@ -28,6 +31,14 @@ Inputs = Tensor | Tokens | Mapping[str, Tensor]
 Item = TypeVar("Item")
 # The label, target or role of a token that is left out.
 IGNORE = -100
+# The names under which models take a padding mask, and its form there. A bare `mask` may mean another thing.
+_MASKS: dict[str, Callable[[Tensor], Tensor]] = {
+    "attention_mask": Tensor.long,
+    "src_key_padding_mask": Tensor.logical_not,
+    "key_padding_mask": Tensor.logical_not,
+    "mask": Tensor.bool,
+}
+_rehearsing = ContextVar("rehearsing", default=False)
 
 
 @dataclass(frozen=True)
@@ -79,6 +90,12 @@ class Feed:
         places = torch.arange(1, self.length + 1, device=self.main.device).expand(len(self), -1)
         return (places if self.mask is None else places * self.mask).amax(1, keepdim=True)
 
+    @property
+    def decoder(self) -> "Feed | None":
+        """The decoder's own tokens and mask, where they were given."""
+        tokens, mask = (self.keywords.get(f"decoder_{name}") for name in ("input_ids", "attention_mask"))
+        return None if tokens is None else Feed(tokens, None if mask is None else mask.bool(), {})
+
     def __getitem__(self, rows: slice | Tensor) -> "Feed":
         keywords = {name: value[rows] for name, value in self.keywords.items()}
         return Feed(self.main[rows], None if self.mask is None else self.mask[rows], keywords)
@@ -122,35 +139,92 @@ def all_modules(model: nn.Module) -> list[nn.Module]:
 
 
 @contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Eval mode without gradients; afterwards each submodule is back in the mode that it had."""
+def uncompiled(model: nn.Module) -> Iterator[None]:
+    """Run plain Python on one device: a compiled graph skips new hooks, and DataParallel splits the batch."""
+    with ExitStack() as stack:
+        # Nothing is compiled unless this has been imported, which takes seconds.
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        for module in model.modules():
+            if isinstance(module, nn.DataParallel):
+                stack.callback(setattr, module, "device_ids", module.device_ids)
+                module.device_ids = []
+        yield
+
+
+@contextmanager
+def evaluating(model: nn.Module, gradients: bool = False) -> Iterator[None]:
+    """Eval mode, by default without gradients; afterwards each submodule is back in the mode that it had."""
+    require_module(model)
+    # cuDNN cannot go backward through a recurrent module in eval mode.
+    recurrent = gradients and any(isinstance(module, nn.RNNBase) for module in model.modules())
     training = [module for module in all_modules(model) if module.training]
-    fast_path = torch.backends.mha.get_fastpath_enabled()
+    fast_path, cudnn = torch.backends.mha.get_fastpath_enabled(), torch.backends.cudnn.enabled
     try:
         for module in training:
             module.training = False
         # On its fast path, nn.TransformerEncoder hands nested tensors to the hooks.
         torch.backends.mha.set_fastpath_enabled(False)
-        with torch.no_grad():
+        torch.backends.cudnn.enabled = cudnn and not recurrent
+        with torch.set_grad_enabled(gradients), uncompiled(model):
             yield
     finally:
         torch.backends.mha.set_fastpath_enabled(fast_path)
+        torch.backends.cudnn.enabled = cudnn
         for module in training:
             module.training = True
 
 
-def forward(model: nn.Module, feed: Feed) -> Any:
-    """Call the model on its own device, passing the mask under the name that it takes, if any."""
+@contextmanager
+def rehearsal() -> Iterator[None]:
+    """Mark passes that only find out how a model behaves. No function on a site sees them."""
+    token = _rehearsing.set(True)
+    try:
+        yield
+    finally:
+        _rehearsing.reset(token)
+
+
+def is_rehearsal() -> bool:
+    return _rehearsing.get()
+
+
+@functools.lru_cache(maxsize=256)
+def _parameters(kind: type) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(kind.forward).parameters  # type: ignore[attr-defined]
+
+
+def _accepted(model: nn.Module) -> dict[str, inspect.Parameter]:
+    """The arguments of `forward`. A wrapper with `**kwargs` and no mask has those of what it wraps."""
+    wrapped = model._modules.get("_orig_mod")
+    if wrapped is not None:
+        return _accepted(wrapped)
+    if isinstance(model, torch.jit.ScriptModule):
+        return {}
+    own = dict(
+        inspect.signature(model.forward).parameters if "forward" in vars(model) else _parameters(type(model))
+    )
+    if own.keys() & _MASKS or not any(argument.kind is argument.VAR_KEYWORD for argument in own.values()):
+        return own
+    inner = next((found for child in model.children() if (found := _accepted(child)).keys() & _MASKS), {})
+    # The tokens go to the wrapper's own first argument, if it names one.
+    names_input = any(x.kind is x.POSITIONAL_OR_KEYWORD for name, x in own.items() if name != "self")
+    passed_on = inner.keys() - ({"input_ids"} if names_input else set())
+    return {
+        name: inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None) for name in passed_on
+    } | own
+
+
+def call(model: nn.Module, feed: Feed) -> Any:
+    """Call the model once on its own device, passing the mask under the name that it takes, if any."""
     feed = feed.to(device_of(model))
     keywords: dict[str, Any] = dict(feed.keywords)
-    accepted = inspect.signature(model.forward).parameters
-    if feed.mask is not None:
-        if "attention_mask" in accepted:
-            keywords["attention_mask"] = feed.mask.long()
-        elif "src_key_padding_mask" in accepted:
-            keywords["src_key_padding_mask"] = ~feed.mask
-        elif "mask" in accepted:
-            keywords["mask"] = feed.mask
+    accepted = _accepted(model)
+    if name := next((name for name in _MASKS if name in accepted), None):
+        if feed.mask is not None:
+            keywords[name] = _MASKS[name](feed.mask)
+        elif accepted[name].default is inspect.Parameter.empty:
+            keywords[name] = _MASKS[name](feed.main.new_ones(feed.main.shape[:2], dtype=torch.bool))
     if "use_cache" in accepted:
         keywords["use_cache"] = False
     if not feed.keywords:
@@ -160,11 +234,25 @@ def forward(model: nn.Module, feed: Feed) -> Any:
     return model(**keywords)
 
 
+def forward(model: nn.Module, feed: Feed) -> Any:
+    """The model's output, for `logits_of`."""
+    return call(model, feed)
+
+
 def logits_of(output: Any) -> Tensor:
-    """The main tensor of a model's output."""
-    if isinstance(output, Mapping):
-        output = output.get("logits", next(iter(output.values())))
-    return output if isinstance(output, Tensor) else output[0]
+    """The main tensor of a model's output: its `logits`, or else the first that is more than a loss."""
+    if isinstance(output, Tensor):
+        return output
+    named = output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+    parts = (
+        output.values() if isinstance(output, Mapping) else output if isinstance(output, tuple | list) else ()
+    )
+    for part in (named, *parts):
+        if isinstance(part, Tensor) and part.ndim:
+            return part
+    raise ValueError(
+        f"the model returns {type(output).__name__} with no logits; return a tensor, or one as .logits"
+    )
 
 
 def batches(model: nn.Module, feed: Feed, batch_size: int | None) -> list[slice]:

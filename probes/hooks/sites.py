@@ -2,24 +2,28 @@
 
 A site is a TransformerLens hook point or the path of any submodule. After a module's path, `[1]`
 picks an element of its output and `:input` picks its first argument. After an attention module's
-path, `:scores`, `:pattern`, `:v` and `:z` are what TransformerLens calls by those names.
+path, `:scores`, `:pattern`, `:v` and `:z` are what TransformerLens calls by those names, and after a
+recurrent module's, `:state0` is its first layer's state at each step.
 """
 
 import difflib
 import fnmatch
+import inspect
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from probes.hooks.running import require_module
+from probes.hooks.discovery import attention_in
+from probes.hooks.recurrence import Edit, edit_final_state, state_suffixes, unrolled
+from probes.hooks.running import Feed, Inputs, is_rehearsal, require_module, uncompiled
 from probes.hooks.taps import TAPS, tapped
 
-Edit = Callable[[Tensor], Tensor | None]
-_SUFFIX = re.compile(rf"(.*?)(\[\d+\]|:input|{'|'.join(TAPS)})?", re.DOTALL)
+_SUFFIX = re.compile(rf"(.*?)(\[\d+\]|:input|:state\d*|(?:{'|'.join(TAPS)})\d*)?", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,11 @@ class Site:
     from_pattern: bool = False
 
     @property
+    def option(self) -> str:
+        """The suffix without its number: `:state` for `:state1`."""
+        return self.suffix.rstrip("0123456789")
+
+    @property
     def is_hook_point(self) -> bool:
         return hasattr(self.module, "fwd_hooks")
 
@@ -40,11 +49,12 @@ class Site:
         """Whether the layout is [batch, head, query, key]."""
         second_output = self.suffix == "[1]" and "Attention" in type(self.module).__name__
         hugging_face = second_output and not isinstance(self.module, nn.MultiheadAttention)
-        return hugging_face or self.name.endswith(("hook_pattern", "hook_attn_scores", ":pattern", ":scores"))
+        hooked = self.name.endswith(("hook_pattern", "hook_attn_scores"))
+        return hugging_face or hooked or self.option in (":pattern", ":scores")
 
     @property
     def may_be_time_major(self) -> bool:
-        return not self.is_hook_point and self.suffix not in TAPS
+        return not self.is_hook_point and self.option not in (*TAPS, ":state")
 
     @property
     def position_axis(self) -> int:
@@ -53,29 +63,50 @@ class Site:
     @contextmanager
     def attached(self, function: Edit) -> Iterator[None]:
         """Call `function` on each activation here; what it returns, unless None, replaces it."""
+
+        def visit(activation: Tensor) -> Tensor | None:
+            return None if is_rehearsal() else function(activation)
+
+        number = self.suffix.removeprefix(self.option)
         if self.is_hook_point:
             # A bridge reshapes heads only for hooks that are added in TransformerLens's own way.
-            self.module.add_hook(lambda activation, hook: function(activation))
+            self.module.add_hook(lambda activation, hook: visit(activation))
             ours = self.module.fwd_hooks[-1]
             try:
                 yield
             finally:
                 ours.hook.remove()
                 self.module.fwd_hooks[:] = [other for other in self.module.fwd_hooks if other is not ours]
-        elif self.suffix in TAPS:
-            with tapped(self.module, self.suffix, function):
+        elif self.option in TAPS:
+            with tapped(self.module, self.option, visit, int(number) if number else None):
+                yield
+        elif self.option == ":state":
+            with unrolled(self.module, int(number), visit):
                 yield
         elif self.suffix == ":input":
-            with self.module.register_forward_pre_hook(lambda _, inputs: self._apply(function, inputs)):
+            with self.module.register_forward_pre_hook(partial(self._on_input, visit), with_kwargs=True):
                 yield
         else:
-            with self.module.register_forward_hook(lambda _, __, output: self._apply(function, output)):
+            with self.module.register_forward_hook(lambda _, __, output: self._apply(visit, output)):
                 yield
+
+    def _on_input(self, function: Edit, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if args:
+            return self._apply(function, args) or args, kwargs
+        names = [*inspect.signature(module.forward).parameters, *kwargs]
+        first = {name: kwargs[name] for name in names if isinstance(kwargs.get(name), Tensor)}
+        return args, kwargs | (self._apply(function, first) or {})
 
     def _apply(self, function: Edit, value: Any) -> Any:
         index = int(self.suffix[1:-1]) if self.suffix.startswith("[") else 0
+        if isinstance(self.module, nn.RNNBase) and index == 1:
+            final = edit_final_state(value[1], function)
+            return None if final is None else (value[0], final)
+        if isinstance(value, Tensor) and self.suffix.startswith("["):
+            raise _no_index(self.name)
         parts = [value] if isinstance(value, Tensor) else value
-        parts = list(parts.values() if isinstance(parts, Mapping) else parts or ())
+        parts = list(parts.values()) if isinstance(parts, Mapping) else parts
+        parts = list(parts) if isinstance(parts, tuple | list) else []
         if index >= len(parts) or not isinstance(parts[index], Tensor):
             hint = f"; use {self.name.removesuffix('[1]') + ':pattern'!r}" if self.is_attention else ""
             raise ValueError(f"site {self.name!r} gives no tensor{hint}")
@@ -88,20 +119,32 @@ class Site:
         return value._make(parts) if hasattr(value, "_make") else type(value)(parts)
 
 
-def list_sites(model: nn.Module, pattern: str = "*") -> list[str]:
-    """The names that match `pattern`: a model's hook points, or else its submodules and attention taps."""
+def _no_index(name: str) -> ValueError:
+    return ValueError(
+        f"site {name!r} is one tensor, and an index picks only among a module's several outputs; "
+        "choose parts of a tensor with heads= or positions=, or in a function for probes.edit"
+    )
+
+
+def list_sites(model: nn.Module, pattern: str = "*", inputs: Inputs | Feed | None = None) -> list[str]:
+    """The names that match `pattern`: a model's hook points, or else its submodules, attention and states.
+
+    Attention is found by running one sequence of `inputs`, or else a few made-up tokens.
+    """
     names = list(getattr(model, "hook_dict", ()))
     if not names:
-        modules = _submodules(model)
-        attention = [name for name, module in modules.items() if "Attention" in type(module).__name__]
-        innermost = [name for name in attention if not any(a.startswith(f"{name}.") for a in attention)]
-        names = [name + tap for name in modules for tap in ("", *(TAPS if name in innermost else ()))]
+        modules = {"": model} | _submodules(model)
+        attention = attention_in(model, inputs if isinstance(inputs, Feed | None) else Feed.of(inputs))
+        for name, module in modules.items():
+            taps = [tap + number for number in attention.get(name, ()) for tap in TAPS]
+            names += [name + suffix for suffix in ("", *taps, *state_suffixes(module)) if name + suffix]
     return [name for name in names if fnmatch.fnmatchcase(name, pattern)]
 
 
-def pattern_sites(model: nn.Module) -> list[str]:
+def pattern_sites(model: nn.Module, feed: Feed | None = None) -> list[str]:
     """The attention pattern of every layer."""
-    names = list_sites(model, "*attn.hook_pattern") or list_sites(model, "*:pattern")
+    everything = list_sites(model, inputs=feed)
+    names = fnmatch.filter(everything, "*attn.hook_pattern") or fnmatch.filter(everything, "*:pattern*")
     if not names:
         raise ValueError(
             "the model shows no attention patterns; name a site such as 'path.to.module:pattern'"
@@ -111,8 +154,8 @@ def pattern_sites(model: nn.Module) -> list[str]:
 
 def beside_pattern(pattern: str, what: str) -> str:
     """The name of the `scores`, `v` or `z` that belong to a pattern."""
-    if pattern.endswith(":pattern"):
-        return pattern.removesuffix("pattern") + what
+    if ":pattern" in pattern:
+        return pattern.replace(":pattern", f":{what}")
     if pattern.endswith("hook_pattern"):
         return pattern.removesuffix("pattern") + ("attn_scores" if what == "scores" else what)
     raise ValueError(f"{pattern!r} is not an attention pattern, which ends in 'hook_pattern' or ':pattern'")
@@ -148,15 +191,37 @@ def find_sites(model: nn.Module, names: str | Iterable[str]) -> list[Site]:
             for key, module in _submodules(model).items()
             if fnmatch.fnmatchcase(key, path) and key.count(".") == path.count(".")
         }
+        matches = {"": model} if suffix and not path else matches
         if not matches:
             nearest = difflib.get_close_matches(path, [*hook_points, *_submodules(model)], n=1, cutoff=0.5)
             hint = f"did you mean {nearest[0]!r}?" if nearest else "probes.list_sites(model) names them all"
             raise ValueError(f"the model has no site {name!r}; {hint}")
-        for key, module in matches.items():
-            found.setdefault(key + suffix, Site(key + suffix, module, suffix, from_pattern=key != path))
+        sites = [
+            Site(key + suffix, module, suffix, from_pattern=key != path) for key, module in matches.items()
+        ]
+        faults = [_fault(site) for site in sites]
+        if all(faults):
+            raise faults[0]  # type: ignore[misc]
+        for site, fault in zip(sites, faults, strict=True):
+            if fault is None:
+                found.setdefault(site.name, site)
     if not found:
         raise ValueError("no sites were given")
     return list(found.values())
+
+
+def _fault(site: Site) -> ValueError | None:
+    """Why a site's suffix cannot be honoured, if it cannot."""
+    if site.is_hook_point and site.suffix.startswith("["):
+        return _no_index(site.name)
+    if site.is_hook_point and site.suffix:
+        return ValueError(f"site {site.name!r} is a hook point, which takes no {site.suffix!r}; leave it out")
+    if site.option == ":state" and site.suffix not in (states := state_suffixes(site.module)):
+        cause = f"its states are {', '.join(states)}" if states else "it is no nn.LSTM, nn.GRU or nn.RNN"
+        if getattr(site.module, "bidirectional", False):
+            cause = "a bidirectional module has no one state at each step; use its output"
+        return ValueError(f"the model has no site {site.name!r}: {cause}")
+    return None
 
 
 def find_site(model: nn.Module, name: str) -> Site:
@@ -240,7 +305,7 @@ def edit(model: nn.Module, site: str | Mapping[str, Edit], function: Edit | None
 
         return apply
 
-    with ExitStack() as stack:
+    with ExitStack() as stack, uncompiled(model):
         for name, change in site.items():
             for found in editable_sites(model, name):
                 stack.enter_context(found.attached(checked(name, change)))
