@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from probes import theme
 from probes.attention.patterns import as_pattern, head_labels, role_attention
 from probes.attention.roles import Names, Roles
-from probes.causal.effects import Condition, Effect, Metric, compare
+from probes.causal.effects import Condition, Effect, compare
 from probes.causal.interventions import Change, Editor
+from probes.causal.scoring import Metric, Output, Scoring, targets_of
 from probes.hooks.positions import Positions
 from probes.hooks.running import IGNORE, Feed, Inputs, device_of, evaluating
 from probes.hooks.sites import pattern_sites
@@ -131,6 +132,7 @@ def ablate_roles(
     *,
     positions: Positions = None,
     heads: int | Sequence[int] | None = None,
+    output: Output = "edited",
     metric: Metric = "accuracy",
     mask: Tensor | None = None,
     batch_size: int | None = None,
@@ -156,9 +158,8 @@ def ablate_roles(
             }
 
         conditions = {name: [hide(role)] for role, name in enumerate(keys.names)}
-        return compare(
-            editor, feed, conditions, targets, metric, batch_size, "Hiding one role from attention"
-        )
+        scoring = Scoring.of(editor, feed, regions, targets_of(inputs, targets), metric, output, batch_size)
+        return compare(editor, feed, conditions, scoring, batch_size, "Hiding one role from attention")
 
 
 def _without(hidden: Tensor, region: Tensor) -> Change:

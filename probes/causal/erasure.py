@@ -8,8 +8,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from probes.causal.effects import Condition, Effect, Metric, checked_targets, compare
+from probes.causal.effects import Condition, Effect, compare
 from probes.causal.interventions import Editor
+from probes.causal.scoring import Metric, Output, Scoring, targets_of
 from probes.causal.subspaces import control_seeds, random_subspace, shift_within
 from probes.hooks.positions import Positions
 from probes.hooks.running import Feed, Inputs, batches, evaluating
@@ -92,6 +93,7 @@ def erase(
     targets: Tensor | None = None,
     *,
     positions: Positions = None,
+    output: Output = "edited",
     metric: Metric = "accuracy",
     mask: Tensor | None = None,
     held_out: float | Tensor = 0.5,
@@ -113,7 +115,8 @@ def erase(
         if is_test.all() or not is_test.any():
             raise ValueError("held_out must leave sequences both to fit on and to score on")
         train, test = feed[~is_test], feed[is_test]
-        targets = None if targets is None else checked_targets(targets, metric, editor, feed)[is_test]
+        region, targets = editor.region(site, chosen, None, feed), targets_of(inputs, targets)
+        scoring = Scoring.of(editor, feed, {site: region}, targets, metric, output, batch_size)[is_test]
         rows, concept = _concept(labels[~is_test], chosen[~is_test])
 
         def pieces() -> Iterable[tuple[Tensor, Tensor]]:
@@ -128,7 +131,7 @@ def erase(
                     yield widened(x), concept.train[start:end]
 
         eraser = _fit(pieces(), concept)
-        region = editor.region(site, chosen, None, feed)[is_test]
+        region = region[is_test]
 
         def remove(write: Tensor, read: Tensor) -> Condition:
             return lambda part: {
@@ -141,6 +144,4 @@ def erase(
             "edited": [remove(eraser.proj_left.T, eraser.proj_right)],
             "random": [remove(basis, basis) for basis in bases],
         }
-        return compare(
-            editor, test, conditions, targets, metric, batch_size, f"Erasing rank {rank} with LEACE"
-        )
+        return compare(editor, test, conditions, scoring, batch_size, f"Erasing rank {rank} with LEACE")

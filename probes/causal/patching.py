@@ -10,20 +10,27 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from probes import intervals, theme
 from probes.causal import resuming
-from probes.causal.effects import Metric, checked_targets, measure, metric_name
 from probes.causal.interventions import Editor, overwrite, paired
-from probes.hooks.positions import Positions, as_index, take
-from probes.hooks.running import IGNORE, Feed, Inputs, batches, default_batch_size, evaluating, with_progress
-from probes.precision import widened
+from probes.causal.scoring import Metric, Score, SweepScoring, metric_name, quantity
+from probes.hooks.positions import Positions
+from probes.hooks.running import (
+    Feed,
+    Inputs,
+    as_tensor,
+    batches,
+    default_batch_size,
+    evaluating,
+    with_progress,
+)
 from probes.result import Result, error_bars
 
 _STEPS = {"position": "patched position", "prefix": "end of the patched prefix", "head": "head", "layer": ""}
-Score = Callable[[Tensor], Tensor]
+_DIFFERENCE = "logit difference"
 
 
 def patch(
@@ -45,13 +52,15 @@ def patch(
     with evaluating(model):
         editor = Editor(model, sites, feed)
         regions = {site: editor.region(site, positions, heads, feed) for site in editor.sites}
-        logits = []
         for rows in batches(model, feed, batch_size):
             changes = {
                 site: overwrite(regions[site][rows], x) for site, x in editor.record(donor[rows]).items()
             }
-            logits.append(editor.run(feed[rows], changes))
-    return torch.cat(logits)
+            part = editor.run(feed[rows], changes)
+            if rows.start == 0:
+                logits = part.new_empty(len(feed), *part.shape[1:])
+            logits[rows] = part
+    return logits
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +68,8 @@ class Patching(Result):
     """A sweep of patches. Recovery is 0 where the metric stays at the base run's, and 1 at the source's.
 
     `table` has a row per patch: site, the position, prefix end or head, the mean metric as `score`,
-    and `recovery` with its 95% interval. The tensors hold the metric for each pair of inputs.
+    and `recovery` with its 95% interval. The tensors hold the metric for each of `pairs`, the rows of the
+    inputs that have something to score. `against` is "targets", or "source" for the model's answers there.
     """
 
     by: str
@@ -69,6 +79,9 @@ class Patching(Result):
     patched: Float[Tensor, "site step batch"] = field(repr=False)
     base: Float[Tensor, " batch"] = field(repr=False)
     source: Float[Tensor, " batch"] = field(repr=False)
+    pairs: Int[Tensor, " batch"] | None = field(default=None, repr=False)
+    against: str = "targets"
+    over: str = field(default="", repr=False)
 
     @property
     def scores(self) -> Float[Tensor, "site step"]:
@@ -79,15 +92,19 @@ class Patching(Result):
         return (self.scores - self.base.mean()) / (self.source - self.base).mean()
 
     def summary(self) -> str:
+        what = f"{quantity(self.metric, self.against)} {self.over}".strip()
+        if self.metric == _DIFFERENCE:
+            what = f"{_DIFFERENCE} between the intact model's two answers {self.over}".strip()
         if self.table.recovery.isna().all():
-            return f"Base and source have the same mean {self.metric}, so there is nothing to recover"
+            return f"Base and source have the same mean {what}, so there is nothing to recover"
         if self.by == "prefix":
-            enough = self.table[self.table.recovery >= 0.9].groupby("site", sort=False).prefix.min() + 1
+            ends = self.table[self.table.recovery >= 0.9].groupby("site", sort=False).prefix.first()
+            enough = ends.map(lambda end: end + 1 if end >= 0 else f"up to position {end}")
             lengths = ", ".join(str(enough.get(site, "none")) for site in self.sites)
-            return f"The shortest prefix that recovers 90% of the {self.metric}, site by site: {lengths}"
+            return f"The shortest prefix that recovers 90% of the {what}, site by site: {lengths}"
         best = self.table.loc[self.table.recovery.idxmax()]
-        place = "" if self.by == "layer" else f" at {self.by} {best[self.by]}"
-        return f"Patching {best.site}{place} recovers the most: {best.recovery:.0%} of the {self.metric}"
+        at = "" if self.by == "layer" else f" at {self.by} {best[self.by]}"
+        return f"Patching {best.site}{at} recovers the most: {best.recovery:.0%} of the {what}"
 
     def plot(self) -> go.Figure:
         sites, title = [theme.text(site) for site in self.sites], theme.text(self.summary())
@@ -127,60 +144,64 @@ def patch_sweep(
     Args:
         by: at each site, patch each "position", each "prefix" (positions 0 to t), each "head", or the
             whole "layer".
-        positions: the positions or prefix ends to try, the same in all sequences; for heads and layers,
-            where to patch.
+        positions: the positions or prefix ends to try; with a mask, negative ones count from each
+            sequence's last real token. For heads and layers, where to patch.
         output: the output position to score; with a mask, negative ones count from the last real token.
             None scores all.
         metric: by default the logit of the model's answer on `source` minus that of its answer on `base`.
             Otherwise "accuracy", "loss", or `metric(logits, targets)` giving one number per sequence,
             where `logits` has lost its position axis unless `output` is None.
-        targets: one entry per sequence for the metric; by default the model's answers on `source`.
+        targets: for the metric, one entry per sequence or per output. By default those that `source`
+            brings, or else the model's answers on it. Pairs with only -100 to score are left out.
         mask: true at the real tokens of both inputs. Each base must end where its source does.
     """
     if by not in _STEPS:
         raise ValueError(f"by must be one of {', '.join(_STEPS)}, not {by!r}")
     if metric is None and targets is not None:
         raise ValueError("targets need a metric, such as 'accuracy' or 'loss'")
-    name = "logit difference" if metric is None else metric_name(metric)
+    name = _DIFFERENCE if metric is None else metric_name(metric)
     feed, donor = paired(model, base, source, mask)
     with evaluating(model):
         editor = Editor(model, sites, feed)
-        if targets is not None and metric is not None:
-            targets = checked_targets(targets, metric, editor, feed)
         steps, regions = _plan(editor, feed, by, positions)
+        scoring = SweepScoring(editor, feed, metric, targets, source, output)
+        if metric is None and all(
+            scoring.same_answers(donor, rows) for rows in batches(model, feed, batch_size)
+        ):
+            raise ValueError(
+                "the model gives the same answers on base and source, so there is nothing to recover"
+            )
         names = list(editor.sites)
         skipping = by == "position" and resuming.can_skip_positions(model, feed, names)
         parts = []
         for rows in with_progress(batches(model, feed, batch_size), "patching"):
-            part = feed[rows]
+            part, pick = feed[rows], functools.partial(scoring.pick, rows)
             rewinder = resuming.Rewinder(model, part, names, steps, batch_size) if skipping else None
             values, theirs = editor.observe(donor[rows])
-            ours = rewinder.logits if rewinder else editor.run(part, {})
-            pick = _picker(ours, output, part)
-            ends = pick(ours), pick(theirs)
-            score = _scorer(metric, None if targets is None else targets[rows], *ends, part)
+            theirs = pick(theirs)
+            ours = pick(rewinder.logits if rewinder else editor.run(part, {}))
+            score = scoring.scorer(rows, ours, theirs)
             if rewinder:
                 patched = _by_rewinding(rewinder, values, output, score)
             else:
-                own = {site: (real[rows], step) for site, (real, step) in regions.items()}
+                own = {site: (real[rows], marks[:, rows]) for site, (real, marks) in regions.items()}
                 patched = _by_hooks(editor, part, values, own, pick, score, batch_size)
-            parts.append((patched, *map(score, ends)))
-    patched, before, after = (torch.cat(tensors, -1).cpu() for tensors in zip(*parts, strict=True))
+            parts.append((patched, score(ours), score(theirs)))
+    patched, before, after = (
+        torch.cat(tensors, -1).cpu()[..., scoring.pairs] for tensors in zip(*parts, strict=True)
+    )
     if patched.isnan().any():
         raise ValueError("the model's output or the metric holds NaN")
-    if metric is None and before.equal(after):
-        raise ValueError(
-            "the model gives the same answers on base and source, so there is nothing to recover"
-        )
+    table = _tabulate(names, by, steps, patched, before, after)
     return Patching(
-        by, name, _tabulate(names, by, steps, patched, before, after), tuple(names), patched, before, after
+        by, name, table, tuple(names), patched, before, after, scoring.pairs, scoring.against, scoring.over
     )
 
 
 def _plan(
     editor: Editor, feed: Feed, by: str, positions: Sequence[int] | None
 ) -> tuple[list[int], dict[str, tuple[Tensor, Tensor]]]:
-    """The steps, and for each site what may be patched in each sequence and what each step patches."""
+    """The steps, and for each site what may be patched in each sequence and what each step patches there."""
     sizes = {editor.n_heads(site) if by == "head" else x.shape[1] for site, x in editor.examples.items()}
     if by != "layer" and len(sizes) > 1:
         raise ValueError(f"the sites differ in their number of {'heads' if by == 'head' else 'positions'}")
@@ -189,51 +210,29 @@ def _plan(
     if along_positions and positions is not None:
         marked = editor.positions(next(iter(editor.sites)), positions, Feed(feed.main, None, {}))
         steps = marked.any(0).nonzero()[:, 0].tolist()
+        if (
+            not isinstance(positions, slice)
+            and (given := as_tensor(positions, "positions")).dtype != torch.bool
+        ):
+            if given.ndim > 1:
+                raise ValueError("a sweep tries the same positions in all sequences, so give them as a list")
+            if not all(editor.positions(site, None, feed).all() for site in editor.sites):
+                steps = sorted(given.unique().tolist(), key=lambda step: (step < 0, step))
     regions = {}
     for site, example in editor.examples.items():
         everything = torch.arange(size, device=example.device)
-        chosen = everything[steps, None]
-        step = everything <= chosen if by == "prefix" else everything == chosen
-        shape = [len(steps), 1] + [1] * (example.ndim - 1)
+        chosen = everything[steps, None, None].expand(-1, len(feed), 1).clone()
+        for number, step in enumerate(steps):
+            if step < 0:
+                chosen[number] = editor.positions(site, step, feed).int().argmax(1, keepdim=True)
+        shape = [len(steps), len(feed)] + [1] * (example.ndim - 1)
         shape[3 if by == "head" else 2] = size
+        marks = everything <= chosen if by == "prefix" else everything == chosen
         regions[site] = (
             editor.region(site, None if along_positions else positions, None, feed),
-            step.view(shape),
+            marks.view(shape),
         )
     return steps, regions
-
-
-def _picker(logits: Tensor, output: int | None, feed: Feed) -> Callable[[Tensor], Tensor]:
-    """The function that keeps the scored position of logits like these."""
-    if output is None or logits.ndim < 3:
-        return lambda whole: whole
-    length = logits.shape[1]
-    if not -length <= output < length:
-        raise ValueError(f"output {output} is outside the model's {length} output positions")
-    index = as_index(output, feed, length, aligned=length == feed.length)
-    return lambda whole: take(whole, index)[:, 0]
-
-
-def _scorer(metric: Metric | None, targets: Tensor | None, base: Tensor, source: Tensor, feed: Feed) -> Score:
-    wanted, unwanted = source.argmax(-1), base.argmax(-1)
-    real = torch.ones_like(wanted, dtype=torch.bool)
-    if feed.mask is not None and feed.mask.shape == wanted.shape:
-        real = feed.mask.to(real.device)
-    if metric is None:
-        pair = torch.stack([wanted, unwanted.where(real, wanted)], -1)
-
-        def difference(logits: Tensor) -> Tensor:
-            both = widened(logits.gather(-1, pair))
-            return (both[..., 0] - both[..., 1]).reshape(len(logits), -1).sum(1)
-
-        return difference
-    given = wanted.where(real, IGNORE) if targets is None else targets
-
-    def mean(logits: Tensor) -> Tensor:
-        total, size = measure(metric, logits, given)
-        return total / size.clamp(min=1)
-
-    return mean
 
 
 def _by_hooks(

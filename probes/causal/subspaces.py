@@ -7,8 +7,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from probes.causal.effects import Condition, Effect, Metric, compare, own_answers
+from probes.causal.effects import Condition, Effect, compare
 from probes.causal.interventions import Change, Editor, paired
+from probes.causal.scoring import Metric, Output, Scoring, targets_of
 from probes.hooks.positions import Positions
 from probes.hooks.running import Feed, Inputs, as_tensor, evaluating
 
@@ -59,6 +60,7 @@ def swap_subspace(
     targets: Tensor | None = None,
     *,
     positions: Positions = None,
+    output: Output = "edited",
     metric: Metric = "accuracy",
     mask: Tensor | None = None,
     n_controls: int = 3,
@@ -67,9 +69,10 @@ def swap_subspace(
 ) -> Effect:
     """Run on `base`, with the part of a site that lies in the span of `directions` taken from `source`.
 
-    `targets` are the answers that your hypothesis expects after the swap; by default, the model's answers
-    on `source`. If the subspace carries the variable, `effect["edited"]` is high, while `effect["random"]`,
-    the mean over `n_controls` random subspaces of the same rank, stays near `effect["intact"]`.
+    `targets` are the answers that your hypothesis expects after the swap; by default, those that `source`
+    brings, or else the model's answers on it. If the subspace carries the variable, `effect["edited"]` is
+    high, while `effect["random"]`, the mean over `n_controls` random subspaces of the same rank, stays near
+    `effect["intact"]`. See `ablate` for the rest.
     """
     feed, donor = paired(model, base, source, mask)
     with evaluating(model):
@@ -94,10 +97,11 @@ def swap_subspace(
         controls = [
             swap(random_subspace(len(basis), basis.shape[1], s)) for s in control_seeds(seed, n_controls)
         ]
-        targets = own_answers(editor, donor, batch_size) if targets is None else targets
+        targets = targets_of(source, targets)
+        scoring = Scoring.of(editor, feed, {site: region}, targets, metric, output, batch_size, donor)
         conditions = {"edited": [swap(basis)], "random": controls}
         title = f"Swapping a subspace of rank {len(basis)}"
-        return compare(editor, feed, conditions, targets, metric, batch_size, title)
+        return compare(editor, feed, conditions, scoring, batch_size, title)
 
 
 def steer(
@@ -108,6 +112,7 @@ def steer(
     targets: Tensor | None = None,
     *,
     positions: Positions = None,
+    output: Output = "edited",
     metric: Metric = "accuracy",
     mask: Tensor | None = None,
     n_controls: int = 3,
@@ -117,7 +122,7 @@ def steer(
     """Add `shift` to a site: one vector, `[batch, 1, features]`, or `[batch, pos, features]`.
 
     The control adds the same shifts after a random rotation, so it has their rank and, token by token,
-    their size. `targets` are the answers expected after the edit; by default, the intact model's.
+    their size. `targets` are the answers expected after the edit. See `ablate` for the rest.
     """
     feed = Feed.beside(model, inputs, mask)
     with evaluating(model):
@@ -132,6 +137,12 @@ def steer(
                 f"shift has shape {list(shift.shape)}, but {site!r} needs {list(shape)} or one vector"
             )
 
+        if shift.ndim == 3 and shift.any(-1).sum(1).max() == 1 < shift.shape[1]:
+            # A shift that is zero at all other positions is an edit at one.
+            region = region & shift.any(-1)[(..., *[None] * (region.ndim - 2))]
+        targets = targets_of(inputs, targets)
+        scoring = Scoring.of(editor, feed, {site: region}, targets, metric, output, batch_size)
+
         def add(rotation: Tensor | None) -> Condition:
             def changes(rows: slice) -> dict[str, Change]:
                 own = shift[rows] if lead[:1] == shape[:1] else shift
@@ -142,4 +153,4 @@ def steer(
 
         rotations = [random_subspace(shape[2], shape[2], s) for s in control_seeds(seed, n_controls)]
         conditions = {"edited": [add(None)], "random": [add(rotation.to(example)) for rotation in rotations]}
-        return compare(editor, feed, conditions, targets, metric, batch_size, "Steering")
+        return compare(editor, feed, conditions, scoring, batch_size, "Steering")

@@ -152,8 +152,9 @@ def test_ablating_a_head_equals_editing_it(subject, tokens):
         z[:, [2, 5], 1] = z[:, [2, 5], 1].mean(0)
 
     with probes.edit(subject.model, site, to_mean):
-        expected = torch.nn.functional.cross_entropy(subject.logits(tokens).mT, tokens)
-    assert effect["edited"] == pytest.approx(expected.item(), abs=1e-5)
+        losses = torch.nn.functional.cross_entropy(subject.logits(tokens).mT, tokens, reduction="none")
+    assert effect["edited"] == pytest.approx(losses[:, [2, 5]].mean().item(), abs=1e-5)
+    assert effect.table.elsewhere[1] == pytest.approx(losses[:, [0, 1, 3, 4]].mean().item(), abs=1e-5)
     assert abs(effect["edited"] - effect["intact"]) > 1e-4
 
 
