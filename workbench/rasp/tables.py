@@ -50,10 +50,18 @@ class Tables:
 
     `maps[op]` holds a map's codes, with an axis for each of `layout.sources[op]`. `selected[clause]` is
     `[query code, key code]`. `widest[op]` bounds how many positions a row selects, and `means[op]` holds
-    those values of an aggregate that averaging can give.
+    those values of an aggregate that averaging can give. Maps that read one another share a table, and so
+    a layer, while it has at most `folded_cases` entries.
     """
 
-    def __init__(self, program: SOp, vocab: Iterable[Any], max_length: int, causal: bool) -> None:
+    def __init__(
+        self,
+        program: SOp,
+        vocab: Iterable[Any],
+        max_length: int,
+        causal: bool,
+        folded_cases: int = FOLDED_CASES,
+    ) -> None:
         if not isinstance(program, SOp):
             raise InputError(f"a RASP program is needed, not a {type(program).__name__}")
         if not isinstance(max_length, int | np.integer) or not 1 <= max_length <= MAX_LENGTH:
@@ -61,7 +69,7 @@ class Tables:
                 f"max_length must be a whole number from 1 to {MAX_LENGTH}, not {max_length!r:.40}"
             )
         self.layout, self.vocab, self.max_length = Layout(program), vocabulary(vocab), int(max_length)
-        self.causal = causal
+        self.causal, self.folded_cases = causal, folded_cases
         self.values: dict[SOp, tuple[Any, ...]] = {tokens: self.vocab, indices: tuple(range(max_length))}
         self.maps: dict[SOp, np.ndarray] = {}
         self.selected: dict[Clause, np.ndarray] = {}
@@ -115,7 +123,7 @@ class Tables:
 
     def _tabulate(self, op: Map) -> None:
         layout = self.layout
-        if self._cases(layout.sources[op]) > max(FOLDED_CASES, self._cases(op.inputs)):
+        if self._cases(layout.sources[op]) > max(self.folded_cases, self._cases(op.inputs)):
             layout.delay(op)
         sources = layout.sources[op]
         if (cases := self._cases(sources)) > MAX_CASES:

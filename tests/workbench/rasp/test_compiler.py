@@ -86,6 +86,32 @@ def test_a_large_table_is_split_over_two_layers():
     assert compiled.run(texts) == list(map(program, texts))
 
 
+def token_at(place):
+    return r.aggregate(r.select(r.indices, place, "=="), r.tokens)
+
+
+def test_a_choice_among_looked_up_tokens_takes_no_unit_for_the_branch_not_taken():
+    zeros = r.select(r.tokens, 0, "==")
+    mark = r.aggregate(zeros & r.select(r.selector_width(SAME), r.selector_width(zeros), "=="), r.indices)
+    otherwise = r.where(r.tokens == token_at(mark + 2), 9, r.tokens + 1)
+    program = r.where(r.indices == mark + 2, token_at(mark + 1), otherwise)
+    compiled = r.compile(program, range(10), 10, causal=True)
+    draws = random.Random(0)
+    texts = [draws.choices(range(10), [4] + [1] * 9, k=draws.randint(6, 10)) for _ in range(60)]
+    assert compiled.run(texts) == [program(text, causal=True) for text in texts]
+    assert compiled.model.cfg.n_layers == program.layers
+    assert compiled.model.cfg.d_mlp < 3000
+
+
+def test_a_table_that_would_pass_the_limit_on_weights_is_split(monkeypatch):
+    program = token_at(0) + token_at(1) + token_at(2) + r.tokens
+    monkeypatch.setattr(weights, "MAX_WEIGHTS", 1_000_000)
+    compiled = r.compile(program, range(9), 4)
+    texts = [random.Random(seed).choices(range(9), k=4) for seed in range(50)]
+    assert (program.layers, compiled.model.cfg.n_layers) == (1, 2)
+    assert compiled.run(texts) == list(map(program, texts))
+
+
 def assert_no_silent_disagreement(seeds, max_length):
     table = census(seeds, max_length)
     assert table.depth.min() >= 3

@@ -12,9 +12,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from workbench.devices import Device
 from workbench.errors import InputError
-from workbench.rasp.compiler.weights import Assembly
+from workbench.rasp.compiler.weights import Assembly, TooManyWeights
 from workbench.rasp.language import SOp
-from workbench.rasp.tables import Tables
+from workbench.rasp.tables import FOLDED_CASES, Tables
 from workbench.rasp.task import Rasp
 from workbench.rasp.values import as_sequence, identity, numbering
 
@@ -132,7 +132,12 @@ def compile(
     If that cannot be done exactly, `Refused` names the operation and the reason.
     """
     tables = Tables(program, vocab, max_length, causal)
-    compiled = Compiled(tables, device)
+    try:
+        compiled = Compiled(tables, device)
+    except TooManyWeights:
+        # One table for several maps saves a layer, but grows as the product of all their inputs.
+        tables = Tables(program, tables.vocab, max_length, causal, FOLDED_CASES // 20)
+        compiled = Compiled(tables, device)
     _spot_check(compiled, tables)
     return compiled
 

@@ -1,6 +1,7 @@
 """Any table as one layer of ReLU units.
 
 Each combination of open gates has a staircase along the scalars, with a step wherever the entry changes.
+Combinations that differ only in an input which the entry does not depend on share their staircase.
 A step is ReLU(a) − ReLU(a − 1), which is flat on both sides, so errors in the inputs are not passed on.
 """
 
@@ -15,6 +16,7 @@ from workbench.rasp.tables import UNDEFINED
 
 # The inputs nearest to a step give a = −0.5 and a = 1.5. Half of that slack is held in reserve.
 TOLERANCE = 0.25
+ANY_GATE = -1
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,15 +58,14 @@ class Staircases:
 
     def units(self, real: Affine) -> Affine:
         """The pre-activations: `a` and `a − 1` for each step in turn. All are negative where `real` is 0."""
-        steps, height = np.arange(len(self)), self._height
+        height = self._height
         offset = np.where(self.gain > 0, 0.5 - self.gain * self.threshold, 1.5) - height
         vectors, weights = [real], [height[None]]
         for code, scale, gate in zip(self.inputs, self.scales, self.gates.T, strict=True):
-            needed = np.zeros((code.gates.width, len(self)))
-            needed[gate, steps] = height / code.shortfall
+            accepted = (np.arange(code.gates.width)[:, None] == gate) | (gate == ANY_GATE)
             offset -= height / code.shortfall
             vectors += [code.gates, code.scalar]
-            weights += [needed, scale * self.gain[None]]
+            weights += [accepted * height / code.shortfall, scale * self.gain[None]]
         pairs = np.concatenate(weights).repeat(2, axis=1)
         return concat(*vectors) @ pairs + np.stack([offset, offset - 1], 1).reshape(-1)
 
@@ -73,7 +74,30 @@ def staircases(inputs: Sequence[Code], table: np.ndarray) -> Staircases:
     """The steps for a table with an axis per input. Several orders of the scalars are tried."""
     scalars = [number for number, code in enumerate(inputs) if np.ptp(code.point_of) > 0]
     orders = [scalars[start:] + scalars[:start] for start in range(max(1, len(scalars)))]
-    return min((_steps(inputs, table, _scales(inputs, order)) for order in orders), key=len)
+    gates = _gates(inputs, table)
+    return min((_steps(inputs, table, gates, _scales(inputs, order)) for order in orders), key=len)
+
+
+def _gates(inputs: Sequence[Code], table: np.ndarray) -> np.ndarray:
+    """The gate of each input that each entry needs, as `[input, entry]`: any, where it changes nothing.
+
+    `where(c, a, b)` then takes a step for each a and each b, and not for each pair of them.
+    """
+    gates = np.stack(
+        [code.gate_of[values] for code, values in zip(inputs, np.indices(table.shape), strict=True)]
+    )
+    along_stairs = tuple(axis for axis, code in enumerate(inputs) if np.ptp(code.point_of) > 0)
+    # One merge can block another, so the inputs with most values go first.
+    for axis, code in sorted(enumerate(inputs), key=lambda pair: -len(pair[1].gate_of)):
+        # Only a whole gate counts for one: a head's shares may be open together.
+        if axis not in along_stairs and code.shortfall == 1:
+            # Entries merge only if they have merged alike so far, so that each stays in one staircase.
+            compared = np.stack([table, *np.delete(gates, axis, 0)])
+            alike = (
+                (compared == compared.take([0], axis + 1)).all(0).all((axis, *along_stairs), keepdims=True)
+            )
+            gates[axis] = np.where(alike, ANY_GATE, gates[axis])
+    return gates.reshape(table.ndim, -1)
 
 
 def _scales(inputs: Sequence[Code], order: Sequence[int]) -> np.ndarray:
@@ -86,9 +110,8 @@ def _scales(inputs: Sequence[Code], order: Sequence[int]) -> np.ndarray:
     return scales
 
 
-def _steps(inputs: Sequence[Code], table: np.ndarray, scales: np.ndarray) -> Staircases:
+def _steps(inputs: Sequence[Code], table: np.ndarray, gates: np.ndarray, scales: np.ndarray) -> Staircases:
     cases = list(zip(inputs, np.indices(table.shape).reshape(table.ndim, -1), strict=True))
-    gates = np.stack([code.gate_of[values] for code, values in cases])
     points = scales @ np.stack([code.point_of[values] for code, values in cases])
     order = np.lexsort([points, *gates])
     gates, points, after = gates.T[order], points[order], table.reshape(-1)[order]

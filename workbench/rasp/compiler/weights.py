@@ -12,7 +12,7 @@ from workbench.rasp.compiler.codes import EPSILON, Code
 from workbench.rasp.compiler.lookup import TOLERANCE, staircases
 from workbench.rasp.language import Aggregate, Attend, SOp, indices, tokens
 from workbench.rasp.layout import Head
-from workbench.rasp.tables import Tables
+from workbench.rasp.tables import Refused, Tables
 from workbench.rasp.values import identity, mean, numbering
 
 MAX_WEIGHTS = 60_000_000
@@ -20,6 +20,10 @@ ONE_HOT_VALUES = 128
 # An unselected key scores this much less, and a head's resting place half as much: e⁻⁵⁰ is below rounding.
 SHARPNESS = 100.0
 CONFIDENCE = 20.0
+
+
+class TooManyWeights(Refused):
+    """The program may still fit with smaller tables, in more layers."""
 
 
 class Assembly:
@@ -170,4 +174,5 @@ class Assembly:
     def _require_room(self, op: SOp, width: int) -> None:
         per_dimension = 4 * self.layout.n_heads * self._d_head + 2 * max(self._units.values(), default=0)
         if self.layout.n_layers * (self.builder.d_model + width) * per_dimension > MAX_WEIGHTS:
-            raise self.tables.refusal(op, f"it takes the model past the limit of {MAX_WEIGHTS:,} weights")
+            reason = f"it takes the model past the limit of {MAX_WEIGHTS:,} weights"
+            raise TooManyWeights(*self.tables.refusal(op, reason).args)
