@@ -18,7 +18,7 @@ Row = tuple[int, list[str]]
 _INVISIBLE = re.compile(
     "[\u00ad\u034f\u061c\u180e\u200b-\u200f\u202a-\u202e\u2060-\u206f\ufe00-\ufe0f\ufeff]"
 )
-_ODD_SPACE = re.compile("[\u00a0\u1680\u2000-\u200a\u202f\u205f\u3000]")
+ODD_SPACE = re.compile("[\u00a0\u1680\u2000-\u200a\u202f\u205f\u3000]")
 
 
 def read_input(path: Path, max_bytes: int, parse: Callable[[bytes], Parsed]) -> Parsed:
@@ -40,7 +40,7 @@ def read_input(path: Path, max_bytes: int, parse: Callable[[bytes], Parsed]) -> 
 
 def as_seen(text: str) -> str:
     """One spelling for text that looks the same: composed accents, plain spaces and nothing invisible."""
-    return unicodedata.normalize("NFC", _ODD_SPACE.sub(" ", _INVISIBLE.sub("", text)))
+    return unicodedata.normalize("NFC", ODD_SPACE.sub(" ", _INVISIBLE.sub("", text)))
 
 
 def csv_rows(content: bytes, is_header: Callable[[list[str]], bool]) -> list[Row]:

@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from workbench.errors import InputError
+from workbench.input_files import as_seen
 
 _TYPES = {
     **dict.fromkeys(("fa", "moore", "mealy"), "a finite automaton (try the `automaton` command)"),
@@ -40,7 +41,12 @@ def read_graph(content: bytes, types: Collection[str], what: str) -> Graph:
         root = ElementTree.fromstring(content.lstrip())
     except (ElementTree.ParseError, LookupError, ValueError) as error:
         raise InputError(f"malformed XML: {error}") from None
+    for element in root.iter():
+        element.text = element.text and as_seen(element.text)
+        element.attrib = {name: as_seen(value) for name, value in element.attrib.items()}
     kind = root.findtext("type", "").strip().lower()
+    if not kind and root.tag == "structure" and "type" in root.attrib:
+        raise InputError("it is in JFLAP 8's format, which is not supported: draw and save it in JFLAP 7")
     if not kind:
         raise InputError("it has no <type> element, so it is not a JFLAP file")
     if kind not in types:

@@ -8,7 +8,7 @@ from workbench.automata.readers.dot import read_dot
 from workbench.automata.readers.jflap import read_jflap
 from workbench.automata.readers.tables import read_csv
 from workbench.errors import InputError
-from workbench.input_files import read_input
+from workbench.input_files import as_seen, read_input
 
 MAX_FILE_BYTES = 2_000_000
 _READERS = {
@@ -23,6 +23,7 @@ def load(source: str | Path, start: int | str | None = None) -> Automaton:
 
     `start` is a state's name or number, in place of the one that the source marks.
     """
+    start = as_seen(start) if isinstance(start, str) else start
     if isinstance(source, str) and source.startswith("regex:"):
         from workbench.automata.readers.regex import from_regex
 

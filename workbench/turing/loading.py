@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from workbench.errors import InputError, unknown
-from workbench.input_files import read_input
+from workbench.input_files import as_seen, read_input
 from workbench.turing.catalogue import CATALOGUE
 from workbench.turing.formats import bbchallenge, jflap, turingmachine_io
 from workbench.turing.machine import TuringMachine
@@ -33,6 +33,8 @@ def _parse(content: bytes, path: Path) -> TuringMachine:
     if suffix in (".jff", ".xml") or content.lstrip().startswith(b"<"):
         return jflap.parse(content, path.stem)
     text = content.decode("utf-8-sig")
-    if suffix in (".yaml", ".yml", ".json") or re.search(r"^ *(table|source code):", text, re.MULTILINE):
+    if suffix in (".yaml", ".yml", ".json") or re.search(
+        r"^ *(table|source code):", as_seen(text), re.MULTILINE
+    ):
         return turingmachine_io.parse(text, path.stem)
     return bbchallenge.parse(text, path.stem)

@@ -122,6 +122,10 @@ def test_jflap_moore_outputs_after_a_blank_line(read):
 def test_jflap_words(read):
     assert language(read(jflap([(3, "ab", 7), (7, "a,b", 8)]), "jff")) == {"aba", "abb"}
     assert read(jflap([(3, "coin", 7), (7, "push", 8)]), "jff").symbols == ("coin", "push")
+    for first, second in (("x", "yy"), ("ab", "ba"), ("01", "cab")):
+        automaton = read(jflap([(3, first, 7), (7, second, 8)]), "jff")
+        assert automaton.symbols == tuple(sorted(set(first + second)))
+        assert language(automaton, 5) == {first + second}
 
 
 @pytest.mark.parametrize(
@@ -158,6 +162,93 @@ def test_dot_moore_outputs_and_commas_inside_symbols(read):
     assert automaton.outputs == ("quiet", "loud")
 
 
+def dot(*edges, nodes=""):
+    return f"digraph {{ {nodes} " + " ".join(f'{a} -> {b} [label="{label}"]' for a, label, b in edges) + "}"
+
+
+@pytest.mark.parametrize(
+    "empty",
+    ["ɛ", "ϵ", "𝜀", "∈", "Λ", "&epsilon;", "&#949;", "\\varepsilon", "$\\lambda$", "<eps>", "ε\u200b"],
+)
+def test_spellings_of_an_empty_move(read, empty):
+    text = dot(("p", empty, "q"), ("q", "x", "q"), nodes="p; q [shape=doublecircle];")
+    assert language(read(text, "dot"), 2) == {"", "x", "xx"}
+
+
+@pytest.mark.parametrize("label", ["left | right", "left; right", "left|right", "left | right / beep"])
+def test_dot_symbols_between_bars_and_semicolons(read, label):
+    automaton = read(dot(("p", label, "p"), ("p", "a|b", "p"), ("p", "|", "p")), "dot")
+    listed = ("left|right",) if label == "left|right" else ("left", "right")
+    assert automaton.symbols == ("a", "b", *listed, "|")
+    assert any("single symbols" in notice for notice in automaton.notices) == (label == "left|right")
+
+
+@pytest.mark.parametrize("sign", ["/", "|", " | ", " ; ", ":", " -> "])
+def test_dot_mealy_outputs_after_other_signs(read, sign):
+    edges = [(q, f"{bit}{sign}{q ^ bit}", q ^ bit) for q in (0, 1) for bit in (0, 1)]
+    assert shape(read(dot(*edges), "dot")) == (("0", "1"), ("0", "1"), ((0, 1), (1, 0)))
+
+
+def test_dot_labels_that_only_resemble_outputs_or_a_stack(read):
+    assert read(dot(("p", "a | b", "q"), ("q", "a | b", "p")), "dot").symbols == ("a", "b")
+    assert read(dot(("p", "a,b/0", "q"), ("q", "a,b/1", "p")), "dot").symbols == ("a", "b")
+    mixed = dot(("p", "go, run / beep; flash", "p"), ("p", "SYN/ACK", "p"), ("p", "x", "p"))
+    assert read(mixed, "dot").symbols == ("SYN/ACK", "go", "run", "x")
+    assert read(dot(("p", "push(1), pop(1) / ok", "p")), "dot").symbols == ("pop(1)", "push(1)")
+
+
+@pytest.mark.parametrize("label", ['"{} / {}"', '"{}/{}"', "<{}<br/>{}>"])
+def test_dot_moore_outputs_after_a_slash(read, label):
+    nodes = f"p [label={label.format('A', 'off')}] q [label={label.format('B', 'on')}]"
+    automaton = read(dot(("p", "t", "q"), ("q", "t", "p"), nodes=nodes), "dot")
+    assert (automaton.states, automaton.outputs) == (("A", "B"), ("off", "on"))
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        ["c", "a / push(A)", "b / pop(A)"],
+        ["( / push(()", ") / pop())"],
+        ["a, push X", "b, pop X"],
+        ["a,Z/AZ", "b,A/A"],
+        ["a, A | ε", "ε"],
+        ["a, Z ; AZ"],
+        ["a -> Z / [A]"],
+        ["0→1,R", "1"],
+        ["0 → R"],
+        ["0/1,R", "1/1,L"],
+        ["a ; b , R"],
+    ],
+    ids=lambda labels: labels[0],
+)
+def test_stack_and_tape_machines_are_refused(read, labels):
+    table = "from,input,to\n" + "".join(f'p,"{label}",p\n' for label in labels)
+    for text, suffix in ((dot(*(("p", label, "p") for label in labels)), "dot"), (table, "csv")):
+        with pytest.raises(InputError, match="stack or tape"):
+            read(text, suffix)
+
+
+def test_a_long_tables_cell_lists_symbols_only_if_other_rows_have_them(read):
+    assert read('from,input,to\np,a,q\np,b,p\nq,"a, b",p\n').table == ((1, 0), (0, 0))
+    assert read('from,input,to\np,"0,1",p\np,"1,0",p\n').symbols == ("0,1", "1,0")
+
+
+@pytest.mark.parametrize("other", ["ne\u0301 1", "n\u00e9\u00a01", "\u200en\u00e9 1\u200b"])
+def test_names_that_look_the_same_are_the_same(read, other):
+    name = "n\u00e9 1"
+    files = {
+        "csv": f"from,input,to\nq,{other},{other}\n{name},{name},q\n",
+        "dot": dot(("q", other, f'"{other}"'), (f'"{name}"', name, "q")),
+        "jff": jflap([(3, other, 7), (7, name, 3)], states=("3", "7"))
+        .replace("q7", other)
+        .replace("q3", "q"),
+    }
+    for suffix, text in files.items():
+        automaton = read(text, suffix, start=other)
+        assert (shape(automaton), automaton.start) == ((("q", name), (name,), ((1,), (0,))), 1)
+    assert from_regex(other).symbols == from_regex(name).symbols
+
+
 EXPLODING = "from,input,to\n0,a,0\n0,b,0\n0,a,1\n" + "".join(
     f"{q},{s},{q + 1}\n" for q in range(1, 30) for s in "ab"
 )
@@ -168,6 +259,9 @@ BAD_FILES = [
     ("jff", "<html/>", "not a JFLAP file"),
     ("jff", jflap([(3, "a", 4)]), "'4', and no state has that id"),
     ("jff", jflap([]), "no symbols"),
+    ("jff", '<structure type="fsa"><structure type="state_set"/></structure>', "JFLAP 8"),
+    ("csv", "from,input,pop,push,to\np,a,Z,AZ,p\n", "'pop' works a stack"),
+    ("csv", "from,input,to,probability\np,a,p,0.5\np,a,q,0.5\n", "carry probabilities"),
     ("csv", "source,target\na,b\nb,a\n", "symbol column is missing"),
     ("csv", "source,symbol,note\na,x,hello\n", "target column is missing"),
     ("csv", "a,b,c\np,x,q\np,y,q\n", "line 3 repeats the state 'p'"),
@@ -215,6 +309,7 @@ def test_a_pattern_gives_the_minimal_automaton_on_its_own_letters():
     assert load("regex:^(0|10*1)*$").table == load("parity").table
     assert from_regex(r"[a-c]{2}\.&").symbols == ("&", ".", "a", "b", "c")
     assert from_regex("(a|b)*a(a|b){3}").n_states == 16
+    assert "'ε' was read as a letter" in from_regex("a|ε").notices[0]
 
 
 @pytest.mark.parametrize(

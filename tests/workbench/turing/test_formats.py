@@ -56,6 +56,12 @@ def saved(tmp_path):
         "1RB1LB_1LA1RZ",
         "\ufeff1rb1lb_1la1rz\r\n\r\n",
         "Two states, 6 steps\n\n# a comment\n  1RB 1LB _ 1LA 1RZ  # another\n",
+        "1RB 1LB  1LA 1RZ",
+        "1RB1LB\t1LA1RZ\t6\t4",
+        "1RB 1LB 1LA 1RZ (halts)",
+        "1RB1LB_1LA1RZ Halt 6 4",
+        "1RB1LB_1LA1RZ,halt,6",
+        "1RB\u00a01LB_\u200b1LA1RZ",
     ],
 )
 def test_bbchallenge_text_as_people_type_it(saved, text):
@@ -65,6 +71,17 @@ def test_bbchallenge_text_as_people_type_it(saved, text):
         ("B", "0"): ("1", "L", "A"),
         ("B", "1"): ("1", "R", "Z"),
     }
+
+
+def test_typed_text_may_have_spaces_and_a_result():
+    outcome = turing.run(turing.load("1RB 2LB 1RZ 2LA 2RB 1LB Halt 38 9"))
+    assert (outcome.steps, outcome.marks) == (38, 9)
+
+
+def test_yaml_and_jflap_have_one_spelling_for_what_looks_the_same(saved):
+    text = YAML.replace("[x", "[e\u0301").replace("R: flip", "R: fl\u200bip").replace("Flips ", "Flips\u00a0")
+    assert turing.load(saved("m.yaml", text)).rules["flip", "\u00e9"] == ("\u00e9", "R", "flip")
+    assert ("go", "\u00e9") in turing.load(saved("m.jff", JFLAP.replace(">a<", ">e\u0301<"))).rules
 
 
 def test_an_undefined_entry_is_a_step_that_writes_nothing():
@@ -124,6 +141,13 @@ def test_jflap_states_with_one_name_stay_apart_and_acceptance_is_reported(saved)
         ("m.txt", "1XB1LB_1LA1RZ", "state A on 0 has '1XB'"),
         ("m.txt", "1RB1LB_2LA1RZ", "writes 2"),
         ("m.txt", "1RB1LB 1LA1RZ", "put _ between"),
+        ("m.txt", "1RB 1LB --- 1LA 1RZ ---", "put _ between"),
+        ("m.txt", "1RB 1LB  1L 1R", "state B is '1L1R'"),
+        ("m.txt", "1RB1LB _ halt", "state B is 'HALT'"),
+        ("m.yaml", YAML.replace("input: ", "input:\u00a0"), "line 2 has U.00A0 .no-break space"),
+        ("m.yaml", YAML.replace("  end", "\u2003end"), "line 14 has U.2003 .em space"),
+        ("m.yaml", YAML.replace("0011", "‘0011’"), "line 2 has U.2018 .left single quotation mark"),
+        ("m.jff", '<structure type="turing"/>', "JFLAP 8"),
         ("m.txt", "1RB1LB\n1LA1RZ", "one machine on one line"),
         ("m.txt", "_".join(["1RA1RA"] * 27), "27 states"),
         ("m.txt", "1RA" * 11, "11 symbols"),

@@ -7,8 +7,10 @@ from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any
 
-from workbench.automata.readers.sketch import Sketch, split_list, symbol_or_empty
+from workbench.automata.readers.edges import add_edges
+from workbench.automata.readers.sketch import Sketch
 from workbench.errors import InputError
+from workbench.input_files import as_seen
 
 # The parser reads some 20 kB a second, and doubles its time with each level of nesting.
 MAX_CHARACTERS, MAX_NESTING = 200_000, 4
@@ -25,7 +27,7 @@ _PIECES = re.compile(rf"{_COMMENT}|{_ATTRIBUTES}|(?P<arrow>->\s*)?{_NODE_LIST}|{
 def read_dot(content: bytes) -> Sketch:
     nodes: dict[str, Attributes] = {}
     edges: list[tuple[str, str, Attributes]] = []
-    _walk(_parse(content.decode("utf-8-sig")), {"node": {}, "edge": {}}, nodes, edges)
+    _walk(_parse(as_seen(content.decode())), {"node": {}, "edge": {}}, nodes, edges)
     entered = {target for _, target, _ in edges}
     labelled = {source for source, _, attributes in edges if attributes.get("label", "").strip()}
     markers = {
@@ -34,9 +36,7 @@ def read_dot(content: bytes) -> Sketch:
         if key not in entered and (key.startswith("__start") or _is_marker(key, attributes, key in labelled))
     }
     sketch = Sketch(starts=[target for source, target, _ in edges if source in markers])
-    for key, attributes in nodes.items():
-        if key not in markers:
-            _add_state(sketch, key, attributes)
+    _add_states(sketch, {key: attributes for key, attributes in nodes.items() if key not in markers})
     if len(set(sketch.states.values())) < len(sketch.states):
         sketch.states = {key: key for key in sketch.states}
     labels = [
@@ -44,10 +44,7 @@ def read_dot(content: bytes) -> Sketch:
         for source, target, attributes in edges
         if source not in markers and "invis" not in attributes.get("style", "")
     ]
-    _require_inputs(labels)
-    mealy = all("/" in label[1:] for _, label, _ in labels)
-    for source, label, target in labels:
-        sketch.moves += [(source, symbol_or_empty(symbol), target) for symbol in _inputs(label, mealy)]
+    add_edges(sketch, labels)
     return sketch
 
 
@@ -123,12 +120,17 @@ def _walk(
 def _text(value: str) -> str:
     if value.startswith('"'):
         escapes = {'"': '"', "\\": "\\", "n": "\n", "l": "\n", "r": "\n"}
-        return re.sub(r"\\(.)", lambda escape: escapes.get(escape[1], escape[0]), value[1:-1])
+        return _unescaped(re.sub(r"\\(lambda|.)", lambda code: escapes.get(code[1], code[0]), value[1:-1]))
     if value.startswith("<"):
-        # In LearnLib's HTML labels, bars separate inputs and a line break comes before the output.
-        value = re.sub(r"(?i)<br\s*/?>", " / ", value[1:-1]).replace(" | ", ", ")
-        return html.unescape(re.sub(r"<[^<>]*>", "", value))
+        # In LearnLib's HTML labels, a line break comes before the output.
+        value = re.sub(r"(?i)<br\s*/?>", " / ", value[1:-1])
+        return _unescaped(re.sub(r"<[^<>]*>", "", value))
     return value
+
+
+def _unescaped(text: str) -> str:
+    """Graphviz draws `&epsilon;` as ε in any label, and needs the semicolon."""
+    return as_seen(re.sub(r"&#?\w+;", lambda entity: html.unescape(entity[0]), text))
 
 
 def _is_marker(key: str, attributes: Attributes, has_labelled_edge: bool) -> bool:
@@ -140,32 +142,16 @@ def _is_marker(key: str, attributes: Attributes, has_labelled_edge: bool) -> boo
     return unseen or (bare and blank) or ((bare or blank or named) and not has_labelled_edge)
 
 
-def _add_state(sketch: Sketch, key: str, attributes: Attributes) -> None:
-    label = attributes.get("label", "").replace("\\N", key).strip()
-    if moore := re.fullmatch(r"\{?([^|]*)\|(.*?)\}?", label, re.DOTALL):
-        label, sketch.outputs[key] = moore[1], moore[2].strip()
-    sketch.states[key] = " ".join(label.split()) or key
-    if attributes.get("shape", "").lower().startswith("double") or attributes.get("peripheries") == "2":
-        sketch.accepting.add(key)
-
-
-def _require_inputs(labels: list[tuple[str, str, str]]) -> None:
-    for source, label, target in labels:
-        if not label:
-            raise InputError(f"the edge {source!r} -> {target!r} has no label; write ε for an empty move")
-        if re.search(r",.*\S\s*(->|→)\s*\S", label[:200]):
-            raise InputError(f"the label {label!r:.60} works a stack or tape: this is not a finite automaton")
-    weights = [re.search(r"(?:^|:)\s*([01](?:\.\d+)?|\.\d+)$", label[-40:]) for _, label, _ in labels]
-    if all(weights) and any(weight and 0 < float(weight[1]) < 1 for weight in weights):
-        raise InputError("its edges carry probabilities, and a probabilistic model has no transition table")
-
-
-def _inputs(label: str, mealy: bool) -> list[str]:
-    inputs = []
-    for line in filter(None, map(str.strip, label.splitlines())):
-        items = split_list(line)
-        if mealy:
-            pairs = items if all("/" in item[1:] for item in items) else [line]
-            items = [s for pair in pairs for s in split_list(pair[0] + pair[1:].partition("/")[0])]
-        inputs += items
-    return inputs
+def _add_states(sketch: Sketch, nodes: dict[str, Attributes]) -> None:
+    labels = {
+        key: attributes.get("label", key).replace("\\N", key).strip() for key, attributes in nodes.items()
+    }
+    # A slash with no spaces may be part of a name, unless every state has one.
+    slash = "/" if all("/" in label[1:] for label in labels.values()) else r"\s/"
+    for key, label in labels.items():
+        record = re.fullmatch(r"\{?([^|]*)\|(.*?)\}?", label, re.DOTALL)
+        if moore := record or re.fullmatch(rf"(.+?){slash}(.*)", label, re.DOTALL):
+            label, sketch.outputs[key] = moore[1], moore[2].strip()
+        sketch.states[key] = " ".join(label.split()) or key
+        if nodes[key].get("shape", "").lower().startswith("double") or nodes[key].get("peripheries") == "2":
+            sketch.accepting.add(key)

@@ -41,13 +41,19 @@ def _symbols(label: str) -> list[str | None]:
     return symbols
 
 
+def _is_name(word: str) -> bool:
+    """`coin` and `0-9` are names. `yy`, `0110` and `cab` are strings over an alphabet of a few symbols."""
+    codes = {ord(letter) for letter in word if not letter.isdigit()}
+    return not word.isalnum() or (len(codes) > 2 and max(codes) - min(codes) > 3)
+
+
 def _spell_out_words(sketch: Sketch) -> None:
     """JFLAP reads the label `ab` as a, then b. People also write `coin`, and mean one symbol."""
     labels = {symbol for _, symbol, _ in sketch.moves if symbol is not None}
     words = sorted(label for label in labels if len(label) > 1)
     if not words:
         return
-    if not all(labels.issuperset(word) for word in words):
+    if any(_is_name(word) for word in words if not labels.issuperset(word)):
         sketch.notices.append(
             f"labels such as {words[0]!r} were read as single symbols, not letter by letter"
         )

@@ -9,8 +9,9 @@ from functools import partial, reduce
 from automata.fa.dfa import DFA
 
 from workbench.automata.automaton import MAX_SYMBOLS, Automaton, from_table
-from workbench.automata.readers.sketch import Sketch, natural_order
+from workbench.automata.readers.sketch import Sketch, natural_order, symbol_or_empty
 from workbench.errors import InputError
+from workbench.input_files import as_seen
 
 MAX_PATTERN, MAX_NESTING, MAX_MOVES = 1_000, 50, 50_000
 _REPEAT = r"[*+?]|\{(?:\d+|\d*,\d*)\}"
@@ -33,9 +34,9 @@ def from_regex(pattern: str, symbols: str = "") -> Automaton:
     >>> from_regex("(0|10*1)*").table
     ((0, 1), (1, 0))
     """
-    tokens = _tokens(pattern)
+    tokens = _tokens(as_seen(pattern))
     atoms = {token for token in tokens if not _SYNTAX.fullmatch(token)}
-    alphabet = natural_order(set(symbols).union(*map(_letters, atoms)))
+    alphabet = natural_order(set(as_seen(symbols)).union(*map(_letters, atoms)))
     if not 0 < len(alphabet) <= MAX_SYMBOLS:
         raise InputError(f"a pattern must name 1 to {MAX_SYMBOLS:,} symbols; --symbols adds some")
     thompson = _Thompson({atom: [x for x in alphabet if _compile(atom).fullmatch(x)] for atom in atoms})
@@ -157,4 +158,9 @@ def _minimal(table: list[list[int | None]], final: set[int], alphabet: list[str]
                 order.append(to)
     rows = [[number.get(dfa.transitions[state].get(symbol)) for symbol in alphabet] for state in order]
     accepting = sorted(number[state] for state in dfa.final_states)
-    return from_table(rows, symbols=alphabet, accepting=accepting, name=pattern)
+    notices = [
+        f"{symbol!r} was read as a letter; write () for the empty string"
+        for symbol in alphabet
+        if symbol in pattern and symbol_or_empty(symbol) is None
+    ]
+    return from_table(rows, symbols=alphabet, accepting=accepting, name=pattern, notices=notices)

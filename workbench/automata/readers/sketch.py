@@ -1,6 +1,7 @@
 """An automaton as a file gives it, which may be partial or nondeterministic, and its completion."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -8,7 +9,8 @@ from dataclasses import dataclass, field
 from workbench.automata.automaton import MAX_STATES, MAX_TRANSITIONS, Automaton, from_table, require_size
 from workbench.errors import InputError, unknown
 
-EMPTY_WORDS = frozenset({"ε", "ϵ", "λ", "eps", "epsilon", "lambda"})
+# Epsilon, lambda and their look-alikes, also as LaTeX, OpenFst and FAdo write them.
+_EMPTY_WORD = re.compile(r"[εɛєԑ∊∈λ]|[$<@]?\\?(?:eps|(?:var)?epsilon|lambda)[$>]?")
 # Bounds the time of the subset construction when the subsets are few but large.
 _MAX_VISITS = 30_000_000
 
@@ -37,6 +39,8 @@ class Sketch:
         if not starts:
             starts = [next(iter(self.states))]
             notices.append(f"no start state is marked, so it starts in {names[starts[0]]!r}")
+        if joined := [symbol for symbol in symbols if re.fullmatch(r"\w+(?:\s*[,|;/]\s*\w+)+", symbol)]:
+            notices.append(f"labels such as {joined[0]!r:.60} were read as single symbols")
         targets = self.targets()
         empty_moves = any(symbol is None for _, symbol in targets)
         if len(starts) == 1 and not empty_moves and all(len(found) == 1 for found in targets.values()):
@@ -125,22 +129,26 @@ def natural_order(names: Iterable[str]) -> list[str]:
 
 
 def split_list(label: str) -> list[str]:
-    """The items of `a, b`. A comma inside brackets, as in `ACK(V,0)`, or on its own, is part of a symbol."""
+    """The items of `a, b`, `a | b` or `a; b`.
+
+    A sign inside brackets, as in `ACK(V,0)`, or on its own, is part of a symbol. So is a bar or semicolon
+    that joins words, as in `SYN|ACK`.
+    """
+    if letters := re.fullmatch(r"\s*\S\s*([,|;])\s*\S\s*(?:\1\s*\S\s*)*", label):
+        return re.findall(rf"(?:^|[{letters[1]}])\s*(\S)\s*", label)
     items, depth = [""], 0
-    for letter in label:
-        if letter == "," and depth == 0:
+    for place, letter in enumerate(label):
+        if depth == 0 and (letter == "," or label.startswith(("| ", "; "), place)):
             items.append("")
         else:
             depth += (letter in "([{") - (letter in ")]}")
             items[-1] += letter
-    if re.fullmatch(r"\s*\S\s*(,\s*\S\s*)+", label):
-        return re.findall(r"(?:^|,)\s*(\S)\s*", label)
     items = [item.strip() for item in items]
     return items if all(items) else [label.strip()]
 
 
 def symbol_or_empty(label: str) -> str | None:
-    return None if label.lower() in EMPTY_WORDS else label
+    return None if _EMPTY_WORD.fullmatch(unicodedata.normalize("NFKC", label).lower()) else label
 
 
 def _braced(names: Iterable[str]) -> str:

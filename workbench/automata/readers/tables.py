@@ -2,6 +2,7 @@
 
 import re
 
+from workbench.automata.readers.edges import require_finite
 from workbench.automata.readers.sketch import Sketch, split_list, symbol_or_empty
 from workbench.errors import InputError
 from workbench.input_files import Row, csv_rows, row_width
@@ -20,6 +21,7 @@ _FLAGS = {
 _YES, _NO = {"1", "true", "yes", "y", "x", "*", "✓"}, {"0", "false", "no", "n", "", "-"}
 _NO_MOVE = {"", "-", "–", "—", "∅", "{}"}
 _NOTES = ("note", "notes", "comment", "comments", "description", "remark", "remarks")
+_MEMORY_HEADER = re.compile(r"(?:stack|pop|push|write|tape)(?:top|symbols?)?|topofstack|direction")
 _STATE_HEADER = re.compile(r"(?i)(current.?)?states?")
 _MARKS = re.compile(r"(?:(?:->|→|=>|>|\*)\s*)*")
 
@@ -98,6 +100,17 @@ def _add_state(sketch: Sketch, cell: str, flags: dict[str, str]) -> str:
 def _read_long(header: list[str], body: list[Row]) -> Sketch:
     sketch, columns, targets = Sketch(), _columns(header), []
     flags = _flag_columns(header, body, set(columns.values()))
+    for column, cell in enumerate(header):
+        if _MEMORY_HEADER.fullmatch(_plain(cell)):
+            raise InputError(
+                f"the column {cell!r} works a stack or tape: delete it if this is a finite automaton"
+            )
+        if _plain(cell) in ("probability", "prob") and any(
+            re.search(r"0[.,]\d", row[column]) for _, row in body
+        ):
+            raise InputError(
+                "its moves carry probabilities, and a probabilistic model has no transition table"
+            )
     for line, cells in body:
         source, symbol, target = (cells[columns[role]] for role in _ROLES)
         if row_width(cells) == 1 and source not in sketch.states:
@@ -110,9 +123,14 @@ def _read_long(header: list[str], body: list[Row]) -> Sketch:
             raise InputError(f"line {line} has no {hint}")
         source = _add_state(sketch, source, {flag: cells[column] for flag, column in flags.items()})
         targets.append((source, symbol, target))
-    for source, symbol, cell in targets:
+    labels = dict.fromkeys(label for _, label, _ in targets)
+    require_finite(list(labels))
+    for source, label, cell in targets:
+        # A cell holds one symbol, such as the pair `0,1`, unless it lists symbols that other rows have.
+        symbols = items if labels.keys() >= set(items := split_list(label)) else [label]
         for target in _targets(cell, sketch):
-            sketch.moves.append((source, symbol_or_empty(symbol), _add_state(sketch, target, {})))
+            target = _add_state(sketch, target, {})
+            sketch.moves += [(source, symbol_or_empty(symbol), target) for symbol in symbols]
     return sketch
 
 

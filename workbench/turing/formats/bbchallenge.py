@@ -4,19 +4,22 @@ import re
 from string import ascii_uppercase
 
 from workbench.errors import InputError
+from workbench.input_files import as_seen
 from workbench.turing.machine import TuringMachine
 
 _ENTRY = re.compile(r"([0-9])([LRS])([A-Z])")
 _OPENING = re.compile(r"[0-9][A-Z]{2}|---|[^\s_]*[0-9][LR][A-Z]")
 _UNDEFINED = "---"
+_NEARLY_AN_ENTRY = "[0-9][A-Z]{2}|---"
 
 
 def looks_like(text: str) -> bool:
-    return bool(re.fullmatch(r"([0-9][A-Z]{2}|---|_){2,}", text.upper()))
+    """Whether typed text is a machine, perhaps with its result after it, and not a file's name."""
+    return bool(re.fullmatch(rf"(\s*({_NEARLY_AN_ENTRY}|_)){{2,}}+(\s.*)?", as_seen(text).upper(), re.DOTALL))
 
 
 def parse(text: str, name: str) -> TuringMachine:
-    rows = _rows(text)
+    rows = _rows(as_seen(text))
     if len(rows) > len(ascii_uppercase):
         raise InputError(f"the machine has {len(rows):,} states, and this format has letters for 26")
     rules, width = {}, len(rows[0])
@@ -44,9 +47,37 @@ def _rows(text: str) -> list[str]:
     line, *others = lines[first:]
     if others:
         raise InputError(f"expected one machine on one line, but {others[0]!r:.40} follows it")
-    if "_" not in line and len(line.split()) > 1:
+    line = _without_result(line)
+    if "_" in line or len(line.split()) == 1:
+        return "".join(line.split()).split("_")
+    # Tables in papers put one space between entries, and more between states.
+    rows = re.split(r"\s{2,}|\t", line)
+    if len(rows) > 1 and all(len(row) > 3 for row in rows):
+        return ["".join(row.split()) for row in rows]
+    return _grouped(line.split())
+
+
+def _without_result(line: str) -> str:
+    """Lists of machines follow each with what it does, as in `Halt 6 3`. A mistyped entry is no result."""
+    end = max((entry.end() for entry in re.finditer(_NEARLY_AN_ENTRY, line)), default=0)
+    is_result = re.match(r"[\s,;:|(]++[^_]", line[end:]) and not re.search("[0-9][LR]", line[end:])
+    return line[:end] if is_result else line
+
+
+def _grouped(entries: list[str]) -> list[str]:
+    """Evenly spaced entries, as rows: the one way in which each symbol is written and each state entered."""
+    parts = [_ENTRY.fullmatch(entry) for entry in entries if entry != _UNDEFINED]
+    width = 1 + max((int(part[1]) for part in parts if part), default=0)
+    rows = ["".join(entries[start : start + width]) for start in range(0, len(entries), width)]
+    entered = {part[3] for part in parts if part}
+    if (
+        not all(parts)
+        or width < 2
+        or len(entries) % width
+        or not entered >= set(ascii_uppercase[1 : len(rows)])
+    ):
         raise InputError("cannot tell where each state ends: put _ between states")
-    return "".join(line.split()).split("_")
+    return rows
 
 
 def _action(entry: str, state: str, symbol: str, n_symbols: int) -> tuple[str, str, str]:

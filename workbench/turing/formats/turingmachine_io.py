@@ -3,10 +3,14 @@
 It is read as a tree of nodes, not as Python values: lists serve as keys there, and `0011` is not a number.
 """
 
+import re
+import unicodedata
+
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
 from workbench.errors import InputError, unknown
+from workbench.input_files import ODD_SPACE, as_seen
 from workbench.turing.machine import MAX_STATES, MAX_SYMBOLS, TuringMachine
 
 MAX_DEPTH = 16
@@ -89,7 +93,18 @@ def _symbols(key: Node) -> list[str]:
     return symbols
 
 
+def _require_plain_signs(text: str) -> None:
+    """YAML takes a web page's spaces and quotes for letters, and then fails on another line or not at all."""
+    for number, line in enumerate(text.splitlines(), 1):
+        code = re.sub(r"(^|[ \t])#.*|^name: .*", "", line)
+        if sign := ODD_SPACE.search(code) or re.search("[‘“](?=[^‘“]*[’”])", code):
+            name, plain = unicodedata.name(sign[0]).lower(), "space" if sign[0].isspace() else "quote"
+            raise InputError(f"line {number} has U+{ord(sign[0]):04X} ({name}): type a plain {plain} instead")
+
+
 def _compose(text: str) -> Node | None:
+    _require_plain_signs(text)
+    text = as_seen(text)
     try:
         depth = 0
         for event in yaml.parse(text, yaml.BaseLoader):
