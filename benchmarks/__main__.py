@@ -1,13 +1,17 @@
-"""`python -m benchmarks [GROUP ...] [--device D] [--threads N]` prints the table of docs/performance.md."""
+"""`python -m benchmarks [GROUP ...] [--device D] [--threads N]` prints the table of docs/performance.md.
+
+`python -m benchmarks published FOLDER` prints that of docs/diagnose.md.
+"""
 
 import argparse
 import sys
 from collections.abc import Callable, Iterable
 from importlib.metadata import version
+from pathlib import Path
 
 import torch
 
-from benchmarks import decoding, instruments, recurrent, training
+from benchmarks import decoding, instruments, published, recurrent, training
 from benchmarks.comparison import Comparison, timer
 from workbench.devices import describe_device, keep_freed_memory, resolve_device
 from workbench.training.graphs import own_stream
@@ -30,6 +34,11 @@ def matrix_multiply_rate(device: torch.device) -> float:
 
 
 def main() -> int:
+    if sys.argv[1:2] == ["published"]:
+        parser = argparse.ArgumentParser(prog="python -m benchmarks published")
+        parser.add_argument("folder", type=Path, help="holds arena/, huang/, gross/ and zhong/")
+        parser.add_argument("--pages", type=Path, metavar="DIR", help="also write each model's page there")
+        return published.run(**vars(parser.parse_args(sys.argv[2:])))
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)}")
     parser.add_argument("--device", default="auto")

@@ -1,10 +1,14 @@
 from . import automata, binding, counting, rasp, turing
+from .diagnosis import Diagnosis
 from .errors import InputError
+from .examples import Examples
+from .models.adapting import adapt
 from .models.config import EncoderDecoderConfig, TransformerConfig
 from .models.conversion import from_upstream, to_upstream
 from .models.encoder_decoder import EncoderDecoder
 from .models.generate import generate
 from .models.gru import GRUConfig, GRUEncoderDecoder, GRUEncoderDecoderConfig, HookedGRU
+from .models.importing import import_model
 from .models.transformer import HookedTransformer
 from .studies import diagnose, load, sweep, zoo
 from .task import Batch, Task, accuracy
@@ -15,8 +19,10 @@ from .training.sweeps.results import read_sweep
 
 __all__ = [
     "Batch",
+    "Diagnosis",
     "EncoderDecoder",
     "EncoderDecoderConfig",
+    "Examples",
     "GRUConfig",
     "GRUEncoderDecoder",
     "GRUEncoderDecoderConfig",
@@ -28,12 +34,14 @@ __all__ = [
     "Task",
     "TransformerConfig",
     "accuracy",
+    "adapt",
     "automata",
     "binding",
     "counting",
     "diagnose",
     "from_upstream",
     "generate",
+    "import_model",
     "load",
     "rasp",
     "read_sweep",

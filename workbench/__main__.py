@@ -10,7 +10,7 @@ from workbench.studies import STUDIES
 COMMANDS = {
     "zoo": ("commands.zoo", "list the shipped runs"),
     "train": ("commands.train", "train a model on a task"),
-    "diagnose": ("commands.diagnose", "name a run's algorithm, and forecast its failures"),
+    "diagnose": ("commands.diagnose", "measure a model on a task, and name its algorithm"),
     "sweep": ("commands.sweep", "train a grid of tasks, models, recipes and seeds"),
     "report": ("report.__main__", "write the HTML report, as `python -m workbench.report` does"),
     "cache": ("commands.cache", "list or clear the cached activations and report pages"),

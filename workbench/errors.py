@@ -8,6 +8,10 @@ class InputError(ValueError):
     """Bad input. The message is one line that names the cause."""
 
 
+class Unsupported(InputError):
+    """The model and task are sound, and one study or one kind of evidence cannot read them."""
+
+
 def unknown(what: str, name: object, known: Iterable[str]) -> InputError:
     """An error for a name that does not exist, with the nearest one that does."""
     names = list(known)

@@ -5,18 +5,19 @@ A study's folder offers what applies to it, under these names:
     task.TASK                        its `Task` class
     chapter.chapter()                its page of the report; `chapter(load)` to use others' runs
     chapter.run_chapter(run)         a page on a user's run
-    diagnosis.diagnose(model, task)  a result with `.mechanism` and `.to_json()`
+    diagnosis.examine(subject)       its `Diagnosis`; `Unsupported` if it cannot read the model or the task
     diagnosis.measure(model, task)   a dict of extra columns for sweep tables
     command.main(arguments)          its own command, if the table names one
 """
 
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from workbench.errors import InputError, unknown
+from workbench.errors import InputError, Unsupported, unknown
 from workbench.user_code import load_task
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from workbench.devices import Device
+    from workbench.diagnosis import Diagnosis
     from workbench.task import Task
     from workbench.training.runs import Run
     from workbench.training.sweeps.results import Sweep
@@ -105,19 +107,22 @@ def zoo() -> "pd.DataFrame":
     return pd.DataFrame(rows, columns=["name", "study", "accuracy", "length", "model", "command", "note"])
 
 
-def diagnose(model: "nn.Module", task: "Task") -> Any:
-    """Name the algorithm that a model uses on a task, with the evidence and a forecast of its failures.
+def diagnose(model: "nn.Module", task: "Task", seed: int = 0, effort: float = 1.0) -> "Diagnosis":
+    """Measure any module on any task, and name its algorithm where one of the studies can.
 
-    The model is one of ours, or a TransformerLens model that converts to one.
+    `effort` scales the number of sequences used. The model comes back as it was.
     """
-    from workbench.models.conversion import as_workbench
+    from workbench.diagnosis import Diagnosis
+    from workbench.subject import Subject
 
-    method = BY_TASK[task.kind].part("diagnosis", "diagnose") if task.kind in BY_TASK else None
-    if method is None:
-        raise InputError(
-            f"there is no diagnosis for {type(task).__name__} tasks; `probes` works on any model"
-        )
-    return method(as_workbench(model), task)
+    subject, refusal = Subject.of(model, task, seed, effort), None
+    if task.kind in BY_TASK:
+        try:
+            found: Diagnosis = BY_TASK[task.kind].part("diagnosis", "examine")(subject)
+            return found
+        except Unsupported as error:
+            refusal = str(error)
+    return Diagnosis(subject=subject, refusal=refusal)
 
 
 def sweep(
@@ -148,4 +153,6 @@ def sweep(
 
 def _measure(model: "nn.Module", task: "Task") -> dict[str, Any]:
     method = BY_TASK[task.kind].part("diagnosis", "measure") if task.kind in BY_TASK else None
-    return method(model, task) if method else {}
+    with suppress(Unsupported):
+        return method(model, task) if method else {}
+    return {}

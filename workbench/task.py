@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float, Int
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from probes.hooks.running import Feed, default_batch_size, device_of, evaluating, forward, logits_of
 from workbench.devices import Device, resolve_device
 from workbench.errors import InputError, unknown
 from workbench.settings import Settings
@@ -100,6 +101,13 @@ class Task(Settings):
         """The task with some settings changed, for the same model: the output shape is kept."""
         return self.replace(**changes)
 
+    def shifts(self) -> dict[str, "Task"]:
+        """Named variants to test a model on: by default, about half, 1.5 and 2 times the length."""
+        # Some tasks hold only at even lengths, or only at odd ones.
+        lengths = [self.length + 2 * round(change * self.length / 2) for change in (-0.5, 0.5, 1)]
+        varied = {f"length {length}": self._at_length(length) for length in lengths}
+        return {name: task for name, task in varied.items() if task is not None}
+
     def for_training(self) -> Self:
         """The distribution to train on, where it is not the one that `sample` scores on."""
         return self
@@ -124,14 +132,37 @@ class Task(Settings):
         self, model: nn.Module, batch: Batch
     ) -> tuple[Float[Tensor, "batch out classes"], Tensor | float]:
         """Logits for training, and a penalty to add to their cross-entropy."""
-        return (model(batch.tokens) if batch.mask is None else model(batch.tokens, mask=batch.mask)), 0.0
+        logits = logits_of(forward(model, Feed(batch.tokens, batch.mask, {})))
+        # A classifier gives its one answer without an axis for it.
+        return (logits[:, None] if logits.ndim == 2 and batch.targets.shape[1:] == (1,) else logits), 0.0
 
     def answer(self, model: nn.Module, batch: Batch) -> Int[Tensor, "batch out"]:
         """The model's answers, lined up with `batch.targets`."""
-        return self.forward(model, batch)[0].argmax(-1)
+        with evaluating(model):
+            return self.forward(model, batch)[0].argmax(-1)
+
+    def _at_length(self, length: int) -> "Task | None":
+        """None if the task refuses the length, ignores it, or would need another model for it."""
+        if length < self.shortest_length():
+            return None
+        try:
+            varied = self.vary(length=length)
+            widths = {task.sample(2, device="cpu").tokens.shape[1] for task in (self, varied)}
+        except Exception:
+            # A user's `draw` written for one length can fail in any way at another.
+            return None
+        same_model = (tuple(varied.vocab), varied.n_classes) == (tuple(self.vocab), self.n_classes)
+        return varied if same_model and len(widths) == 2 else None
 
     def _annotated(self, batch: Batch) -> Batch:
+        if not isinstance(batch, Batch):
+            got = type(batch).__name__
+            raise InputError(f"{type(self).__name__} gave a {got}; return wb.Batch(tokens, targets)")
         return replace(batch, latents={**batch.latents, **self.annotate(batch)})
+
+
+# Pydantic would otherwise refuse a subclass that sets these as plain attributes.
+Task.__class_vars__.update({"vocab", "n_classes"})
 
 
 def _split_word(word: str, numbers: dict[str, int]) -> list[str]:
@@ -142,15 +173,23 @@ def _split_word(word: str, numbers: dict[str, int]) -> list[str]:
     raise unknown("token", word, numbers)
 
 
-@torch.no_grad()
 def answers(model: nn.Module, task: Task, batch: Batch) -> Int[Tensor, "batch out"]:
     """The model's answers to a batch of any size, on the batch's device."""
-    rows = max(1, 2**15 // batch.tokens.shape[1])
-    device = next(model.parameters()).device
-    parts = [
-        task.answer(model, batch[start : start + rows].to(device)) for start in range(0, len(batch), rows)
-    ]
-    return torch.cat(parts).to(batch.tokens.device)
+    # Larger than an instrument's batches: nothing is kept, and decoding step by step gains from the size.
+    rows, device = 4 * default_batch_size(model, batch.tokens.shape[1]), device_of(model)
+    with evaluating(model):
+        parts = [task.answer(model, batch[at : at + rows].to(device)) for at in range(0, len(batch), rows)]
+    given = torch.cat(parts).to(batch.tokens.device)
+    if given.shape != batch.targets.shape:
+        raise InputError(_misaligned(list(given.shape), list(batch.targets.shape)))
+    return given
+
+
+def _misaligned(given: list[int], wanted: list[int]) -> str:
+    remedy = "have the model return logits of shape [batch, out, classes], with one output for each target"
+    if len(given) == 2 and wanted[1:] in ([], [1]):
+        remedy = "give the task a target for every position, and set those with no answer to -100"
+    return f"the model's answers have shape {given}, and do not line up with the targets' {wanted}: {remedy}"
 
 
 def accuracy(model: nn.Module, task: Task, n: int = 2000, seed: int = 0, whole: bool = False) -> float:
@@ -158,4 +197,7 @@ def accuracy(model: nn.Module, task: Task, n: int = 2000, seed: int = 0, whole: 
     # Sampled on the CPU, so that the figure does not depend on where the model is.
     batch = task.sample(n, seed, device="cpu")
     right, scored = answers(model, task, batch) == batch.targets, batch.targets != UNSCORED
-    return float(((right | ~scored).all(-1) if whole else right[scored]).double().mean())
+    if whole:
+        # A sequence with nothing to score is not one that the model got right.
+        right, scored = (right | ~scored).reshape(n, -1).all(1), scored.reshape(n, -1).any(1)
+    return float(right[scored].double().mean())

@@ -5,19 +5,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+from workbench import studies
+
 ROOT = Path(__file__).parents[2]
-STUDIES = {path.parent.name for path in ROOT.glob("workbench/*/__init__.py")} - {
-    "commands",
-    "report",
-    "training",
-    "models",
-}
+STUDIES = set(studies.STUDIES)
 # Lowest first. What is not named here is shared plumbing, on the level of task and findings.
 LEVELS = [
     {"probes"},
     {"task", "findings"},
     {"models"},
     {"training"},
+    {"subject", "pages"},
+    {"diagnosis"},
     STUDIES,
     {"studies"},
     {"__init__"},
@@ -61,7 +60,7 @@ def test_no_part_imports_a_higher_one_and_no_study_imports_another():
         for module in imported_by(path)
         if module.partition(".")[0] in ("probes", "workbench")
     }
-    assert ("workbench/studies.py", "studies", "models") in edges
+    assert ("workbench/studies.py", "studies", "training") in edges
     wrong = [
         f"{file} imports {target}"
         for file, source, target in sorted(edges)

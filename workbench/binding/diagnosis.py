@@ -92,3 +92,7 @@ def measure(model: nn.Module, task: Task) -> dict[str, Any]:
         }
         columns |= {"gate": float(gate["accuracy"]), "gate_control": float(gate["control"])}
     return columns
+
+
+def examine(subject):  # type: ignore  # noqa
+    return diagnose(subject.model, subject.task)

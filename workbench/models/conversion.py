@@ -2,6 +2,7 @@
 
 import importlib.util
 import warnings
+from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -162,7 +163,7 @@ def from_upstream(upstream: Any) -> HookedTransformer:
         raise InputError(
             f"expected TransformerLens's HookedTransformer or bridge, not {type(upstream).__name__}"
         )
-    if feature := _beyond_ours(upstream.cfg):
+    if feature := lacking(lambda name: getattr(upstream.cfg, name, None)):
         raise InputError(f"the workbench's transformer cannot hold {feature}")
     with torch.no_grad():
         weights = _read_weights(upstream)
@@ -170,8 +171,7 @@ def from_upstream(upstream: Any) -> HookedTransformer:
     positions = cfg.positional_embedding_type
     if positions not in ("rotary", "alibi"):
         table = upstream.pos_embed.W_pos.detach()
-        same = (p for p in ("none", "sinusoidal") if table.equal(_position_table(p, len(table), table)))
-        positions = next(same, "learned")
+        positions = name_positions(table)
         if positions == "learned":
             weights["pos_embed.W_pos"] = table
     classic = _kind(upstream) == "HookedTransformer"
@@ -179,8 +179,7 @@ def from_upstream(upstream: Any) -> HookedTransformer:
     window = cfg.window_size if classic and cfg.use_local_attn and "local" in cfg.attn_types else None
     unscaled = classic and not cfg.use_attn_scale
     if positions == "rotary" and classic and not cfg.rotary_adjacent_pairs:
-        for name in [name for name in weights if name.endswith(("_Q", "_K"))]:
-            weights[name] = weights[name].unflatten(-1, (2, -1)).mT.flatten(-2)
+        pair_adjacent(weights)
     stated = cfg.attn_scale if cfg.use_attn_scale and cfg.attn_scale > 0 else cfg.d_head**0.5
     config = TransformerConfig(
         **{name: getattr(cfg, name) for name in _SHARED},
@@ -201,18 +200,32 @@ def from_upstream(upstream: Any) -> HookedTransformer:
     return model.train(upstream.training)
 
 
-def _beyond_ours(cfg: Any) -> str | None:
+def name_positions(table: Tensor) -> str:
+    """The position code that a table holds."""
+    same = (p for p in ("none", "sinusoidal") if table.equal(_position_table(p, len(table), table)))
+    return next(same, "learned")
+
+
+def pair_adjacent(weights: dict[str, Tensor]) -> None:
+    """Reorder queries and keys from a rotary code that pairs a head's two halves, to ours."""
+    for name in [name for name in weights if name.endswith(("_Q", "_K"))]:
+        weights[name] = weights[name].unflatten(-1, (2, -1)).mT.flatten(-2)
+
+
+def lacking(setting: Callable[[str], Any]) -> str | None:
+    """The first of upstream's settings for which our model has no part. One that is not set gives None."""
     allowed = dict(_LACKING)
-    if not cfg.attn_only:
-        allowed["act_fn"] = tuple(ACTIVATIONS)
-    if cfg.normalization_type is not None:
-        allowed["eps"] = (EPSILON,)
-    if cfg.positional_embedding_type == "rotary":
-        allowed |= {"rotary_base": (10_000,), "rotary_dim": (None, cfg.d_head), "rope_scaling": (None,)}
+    if not setting("attn_only"):
+        allowed["act_fn"] = (None, *ACTIVATIONS)
+    if setting("normalization_type") is not None:
+        allowed["eps"] = (None, EPSILON)
+    if setting("positional_embedding_type") == "rotary":
+        allowed |= {"rotary_base": (None, 10_000), "rope_scaling": (None,)}
+        allowed["rotary_dim"] = (None, setting("d_head"))
     for name, values in allowed.items():
-        if getattr(cfg, name, None) not in values:
-            return f"{name}={getattr(cfg, name)!r}"
-    mixed = getattr(cfg, "use_local_attn", False) and len(set(cfg.attn_types or ())) > 1
+        if setting(name) not in values:
+            return f"{name}={setting(name)!r}"
+    mixed = setting("use_local_attn") and len(set(setting("attn_types") or ())) > 1
     return "a window in only some layers" if mixed else None
 
 

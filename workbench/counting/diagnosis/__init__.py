@@ -78,3 +78,7 @@ def measure(model: nn.Module, task: Counting) -> dict[str, Any]:
         "faithfulness": diagnosis.faithfulness.formula,
     }
     return columns | {f"forecast_{name}": one.accuracy for name, one in diagnosis.forecasts.items()}
+
+
+def examine(subject):  # type: ignore  # noqa
+    return diagnose(subject.model, subject.task)

@@ -3,3 +3,7 @@
 from workbench.rasp.diagnosis.hypothesis import Hypothesis, check, diagnose, measure
 
 __all__ = ["Hypothesis", "check", "diagnose", "measure"]
+
+
+def examine(subject):  # type: ignore  # noqa
+    return diagnose(subject.model, subject.task)

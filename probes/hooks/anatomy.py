@@ -1,0 +1,249 @@
+"""A model's layers, residual streams, heads, MLPs and recurrent states, as sites.
+
+A model with TransformerLens's hook names says what they are. In any other they are read off the graph of one
+forward pass: a residual stream is a value that every path to the logits goes through, and a recurrent state
+is one that a step of a loop hands to the next.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+from torch import Tensor, nn
+
+from probes.hooks.running import Feed, evaluating, forward
+from probes.hooks.sites import find_site, list_sites
+from probes.hooks.tracing import Call, Opened, Opening, Value, Watching, bottlenecks, trace
+
+_ATTENDS = ("softmax", "scaled_dot_product_attention", "multi_head_attention_forward")
+_RECURS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_ADDS = ("add", "iadd", "radd")
+
+
+@dataclass(frozen=True)
+class Layer:
+    """`parts` names what the layer writes, such as "attention" and "MLP", or its recurrent "state"."""
+
+    name: str
+    parts: dict[str, tuple[str, ...]]
+    pattern: str | None = None
+    in_decoder: bool = False
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    """Every name is a site of `model`, which may be a wrapper around the model that was examined."""
+
+    model: nn.Module
+    layers: tuple[Layer, ...] = ()
+    streams: tuple[tuple[str, str], ...] = ()
+    """A label and a site for the embedding, and for what each layer leaves at the input's positions."""
+    carriers: tuple[str, ...] = ()
+    """All that a position passes on to later ones: each layer's input, or its recurrent state."""
+    recurrent: bool = False
+
+    @property
+    def patterns(self) -> dict[str, str]:
+        return {layer.name: layer.pattern for layer in self.layers if layer.pattern}
+
+
+def anatomy_of(model: nn.Module, example: Feed, streams: Sequence[str] = ()) -> Anatomy:
+    """`example` needs several sequences, and more positions than that. `streams` overrides what is inferred."""
+    with evaluating(model):
+        found = _from_hook_names(model) or _Graph(model, example).anatomy()
+        if not streams:
+            return found
+        sites = tuple(name if found.model is model else f"model.{name}" for name in streams)
+        recurrent = any(len(_firings(found.model, site, example)) > 1 for site in sites)
+    return replace(
+        found, streams=tuple(zip(streams, sites, strict=True)), carriers=sites, recurrent=recurrent
+    )
+
+
+def _firings(model: nn.Module, site: str, example: Feed) -> list[Tensor]:
+    """What a site gives in one pass; nothing if it cannot be read."""
+    seen: list[Tensor] = []
+    with suppress(ValueError), find_site(model, site).attached(seen.append):
+        forward(model, example)
+        return seen
+    return []
+
+
+def _from_hook_names(model: nn.Module) -> Anatomy | None:
+    names = dict.fromkeys([*getattr(model, "hook_dict", ()), *dict(model.named_modules())])
+    layers, streams, carriers = [], [], []
+    numbers: Counter[str] = Counter()
+    for name in names:
+        path, _, leaf = name.rpartition(".")
+        recurrent = leaf == "hook_state"
+        if not (recurrent or (leaf == "hook_resid_pre" and f"{path}.hook_attn_out" in names)):
+            continue
+        side = match[0] if (match := re.search(r"\b(en|de)coder\b", path)) else ""
+        label = f"{side} L{numbers[side]}".strip()
+        numbers[side] += 1
+        own = {"state": name} if recurrent else {"attention": "hook_attn_out", "MLP": "hook_mlp_out"}
+        sites = {part: f"{path}.{site.rpartition('.')[2]}" for part, site in own.items()}
+        parts = {part: (site,) for part, site in sites.items() if site in names}
+        if not hasattr(model.get_submodule(path), "mlp"):
+            parts.pop("MLP", None)
+        pattern = f"{path}.attn.hook_pattern"
+        layers.append(Layer(label, parts, pattern if pattern in names else None, side == "decoder"))
+        if side != "decoder":
+            embedding = next((n for n in names if n.endswith("hook_embed")), None) if recurrent else name
+            streams += [("embedding", embedding)] if embedding and not streams else []
+            after = f"{path}.hook_out" if recurrent else f"{path}.hook_resid_post"
+            streams.append((f"after {label}", after if after in names else name))
+            carriers.append(name)
+    any_recurrent = any("state" in layer.parts for layer in layers)
+    return Anatomy(model, tuple(layers), tuple(streams), tuple(carriers), any_recurrent) if layers else None
+
+
+class _Graph:
+    """Values are known by their number in the trace."""
+
+    def __init__(self, model: nn.Module, example: Feed) -> None:
+        self.model, self.example = model, example
+        self.values = trace(model, example)
+        self.grid = len(example), example.length
+        self.openings: dict[str, Opening] = {}
+
+    def anatomy(self) -> Anatomy:
+        cuts = sorted(n for n in bottlenecks(self.values) if self._is_stream(n))
+        ends = [*cuts, len(self.values) - 1] if cuts else []
+        layers: list[Layer] = []
+        inputs: list[int] = []
+        outputs: list[int | None] = []
+        for start, stop in pairwise(ends):
+            parts, attends = self._branches(start, stop), self._attention_between(start, stop)
+            if not parts and attends is None:
+                continue
+            # A layer starts with whatever moves information between positions.
+            if not layers or attends is not None or set(parts) != {"MLP"} or "MLP" in layers[-1].parts:
+                layers.append(Layer(f"L{len(layers)}", {}, self._pattern(attends)))
+                inputs.append(start)
+                outputs.append(None)
+            layers[-1].parts.update(parts)
+            outputs[-1] = stop if stop in cuts else None
+        if states := self._fused_states() or self._carried_states():
+            layers = [Layer(f"L{n}", {"state": sites}) for n, sites in enumerate(states)] + [
+                replace(layer, name=f"L{len(states) + n}") for n, layer in enumerate(layers)
+            ]
+            streams = [("embedding", self._open(cuts[0]))] if cuts else []
+            streams += [(f"after L{n}", sites[0]) for n, sites in enumerate(states)]
+            carriers = [site for sites in states for site in sites] + [self._open(n) for n in inputs]
+        else:
+            carriers = [self._open(number) for number in inputs]
+            # What enters the next layer has passed a closing norm too, if there is one.
+            leaving = zip(layers, [*inputs[1:], *outputs[-1:]], strict=False)
+            streams = [("embedding", self._open(number)) for number in (inputs or cuts)[:1]]
+            streams += [(f"after {layer.name}", self._open(n)) for layer, n in leaving if n is not None]
+            if not layers and len(cuts) > 2:
+                streams.append(("last hidden layer", self._open(cuts[-1 - (cuts[-1] == ends[-1])])))
+        opened = Opened(self.model, self.openings)
+        return Anatomy(opened, tuple(layers), tuple(streams), tuple(carriers), bool(states))
+
+    def _is_stream(self, number: int) -> bool:
+        value = self.values[number]
+        return value.is_float and len(value.shape) == 3 and value.shape[:2] in (self.grid, self.grid[::-1])
+
+    def _open(self, number: int, period: int = 0) -> str:
+        value, name = self.values[number], f"value{number}"
+        self.openings[name] = Opening(value.call, period, time_major=value.shape[0] != self.grid[0])
+        return name
+
+    def _attention_between(self, start: int, stop: int) -> Value | None:
+        def attends(value: Value) -> bool:
+            over_keys = value.call.function != "softmax" or value.shape[-1] == self.grid[1]
+            return value.call.function in _ATTENDS and over_keys
+
+        return next(filter(attends, self.values[start + 1 : stop + 1]), None)
+
+    def _pattern(self, attention: Value | None) -> str | None:
+        """A module that attends twice has one name for both patterns, and so is left unread."""
+        if attention is None:
+            return None
+        site = ".".join(filter(None, ["model", attention.module])) + ":pattern"
+        seen = _firings(Opened(self.model, {}), site, self.example)
+        return site if len(seen) == 1 and seen[0].ndim == 4 else None
+
+    def _branches(self, start: int, stop: int) -> dict[str, tuple[str, ...]]:
+        """If one stream is the one before it plus some terms: those terms, by what they are."""
+        terms = list(self._terms(start, stop))
+        if start not in terms or not self._is_stream(stop):
+            return {}
+        parts: dict[str, tuple[str, ...]] = defaultdict(tuple)
+        for term in terms:
+            if term != start and self._is_stream(term):
+                attends = any(self._attention_between(n - 1, n) for n in self._sources(term, start))
+                kind = "attention" if attends else "mixing" if self._mixes(start, term) else "MLP"
+                parts[kind] += (self._open(term),)
+        return dict(parts)
+
+    def _terms(self, start: int, number: int) -> Iterator[int]:
+        value = self.values[number]
+        is_sum = value.call.function in _ADDS
+        if number > start and is_sum and len(value.parents) == 2:
+            for parent in value.parents:
+                yield from self._terms(start, parent)
+        else:
+            yield number
+
+    def _sources(self, number: int, start: int) -> set[int]:
+        found = {number}
+        for earlier in range(number, start, -1):
+            if earlier in found:
+                found.update(self.values[earlier].parents)
+        return found - {start}
+
+    def _mixes(self, stream: int, term: int) -> bool:
+        """Whether a change to the stream at one position shows in the term at another."""
+        changed, seen = {0, (self.grid[1] - 1) // 2}, []
+        axis = {n: int(self.values[n].shape[0] == self.grid[0]) for n in (stream, term)}
+
+        def visit(call: Call, value: Tensor, _: Any) -> Tensor | None:
+            if call == self.values[term].call:
+                seen.append(value.movedim(axis[term], 0).clone())
+            if call == self.values[stream].call and seen:
+                value = value.clone()
+                for place in changed:
+                    value.select(axis[stream], place).neg_()
+            return value
+
+        for _ in range(2):
+            with Watching(self.model, visit):
+                forward(self.model, self.example)
+        others = [place for place in range(self.grid[1]) if place not in changed]
+        return not seen[0][others].allclose(seen[1][others], rtol=1e-3, atol=1e-5)
+
+    def _fused_states(self) -> list[tuple[str, ...]]:
+        """The states inside torch's own recurrent modules."""
+        shell = Opened(self.model, {})
+        paths = dict.fromkeys(value.module for value in self.values if value.call.function in _RECURS)
+        sites = [site for path in paths for site in list_sites(shell, f"model.{path}:state*")]
+        return [(site,) for site in sites if len(_firings(shell, site, self.example)) == self.grid[1]]
+
+    def _carried_states(self) -> list[tuple[str, ...]]:
+        """The values that each turn of a loop over the positions takes from the turn before, by layer."""
+        values, length = self.values, self.grid[1]
+        calls = {value.call.place: value.call.count + 1 for value in values}
+        periods = {
+            number: period
+            for number, value in enumerate(values)
+            if value.is_float and value.shape[:-1] == self.grid[:1]
+            if (period := -(-calls[value.call.place] // length)) and calls[value.call.place] >= length - 1 > 1
+        }
+        steps = {number: values[number].call.count // period for number, period in periods.items()}
+        gaps = [(p, steps[n] - steps[p]) for n in steps for p in values[n].parents if p in steps]
+        if any(gap not in (0, 1) for _, gap in gaps):
+            return []
+        layers: dict[Any, list[str]] = defaultdict(list)
+        for number in sorted({parent for parent, gap in gaps if gap and steps[parent] == 0}):
+            layer = values[number].module, values[number].call.count
+            layers[layer].append(self._open(number, periods[number]))
+        shell = Opened(self.model, self.openings)
+        stepwise = all(len(_firings(shell, s, self.example)) == length for x in layers.values() for s in x)
+        return [tuple(sites) for sites in layers.values()] if stepwise else []

@@ -1,0 +1,140 @@
+"""Which layers, heads and MLPs matter: the accuracy with each one mean-ablated."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import pandas as pd
+import plotly.graph_objects as go
+import torch
+from torch import Tensor
+
+import probes
+from probes import intervals, theme
+from probes.hooks.running import Feed, evaluating, forward, logits_of
+from probes.hooks.sites import beside_pattern
+from probes.result import error_bars
+from workbench.diagnosis.gathering import Evidence, Items, Results
+from workbench.diagnosis.wording import listed, percent
+from workbench.errors import Unsupported
+from workbench.findings import Figure
+from workbench.subject import Subject
+from workbench.task import UNSCORED, Batch
+
+MATTERS = 0.02
+_STREAM, _MOST_DRAWN, _MOST_NAMED, _HEADS_EXPECTED = 103, 40, 5, 4
+_COLOURS = {"layer": theme.INK, "head": theme.BLUE, "MLP": theme.VERMILION}
+
+
+@dataclass(frozen=True, eq=False)
+class Components(Evidence):
+    """A component `matters` if ablating it costs two points of accuracy, and more than chance would."""
+
+    name, title, order = "components", "Which parts matter", 30
+
+    table: pd.DataFrame
+    intact: float
+    guess: float
+
+    @classmethod
+    def missing(cls, subject: Subject) -> str | None:
+        if any(layer.parts or layer.pattern for layer in subject.anatomy.layers):
+            return None
+        return "no residual block, attention layer or recurrent state was found in the model"
+
+    @classmethod
+    def gather(cls, results: Results) -> Self:
+        subject = results.subject
+        model, layers = subject.anatomy.model, subject.anatomy.layers
+        cost = subject.width * len(layers) * (_HEADS_EXPECTED + 4)
+        batch = _for_the_layers(subject, subject.sample(subject.rows(0.6, cost, 48, 1024), _STREAM))
+        answers: dict[tuple[str, str, str], Tensor] = {}
+        for layer in layers:
+            groups = {(layer.name, "layer"): [site for sites in layer.parts.values() for site in sites]}
+            if len(layer.parts) > 1:
+                groups |= {(layer.name + part, part): list(sites) for part, sites in layer.parts.items()}
+            for (name, kind), sites in groups.items():
+                if sites:
+                    effect = probes.ablate(model, batch, sites, batch.targets)
+                    answers[name.replace(kind, f" {kind}"), kind, layer.name] = effect.predictions["edited"]
+            if layer.pattern:
+                effect = probes.ablate_heads(
+                    model, batch, batch.targets, sites=beside_pattern(layer.pattern, "z")
+                )
+                for head, condition in enumerate(effect.table["condition"][1:]):
+                    answers[f"{layer.name}H{head}", "head", layer.name] = effect.predictions[condition]
+
+        def hits(given: Tensor) -> Tensor:
+            return (given.cpu() == batch.targets).reshape(len(batch), -1).sum(1)
+
+        intact = hits(effect.predictions["intact"]).numpy()
+        sizes, rows = (batch.targets != UNSCORED).reshape(len(batch), -1).sum(1).numpy(), []
+        for component, given in answers.items():
+            right = hits(given).numpy()
+            drop = intervals.ratio(intact - right, sizes)
+            matters = drop.value >= MATTERS and drop.low > 0
+            rows.append((*component, *intervals.proportion(right, sizes), drop.value, matters))
+        columns = ["component", "kind", "layer", "accuracy", "low", "high", "drop", "matters"]
+        return cls(pd.DataFrame(rows, columns=columns), intact.sum() / sizes.sum(), results["accuracy"].guess)
+
+    def _finest(self) -> pd.DataFrame:
+        """Heads and MLPs; a whole layer stands for itself where it has neither."""
+        divided = self.table.groupby("layer")["kind"].transform("size") > 1
+        has_heads = self.table["layer"].isin(self.table["layer"][self.table["kind"] == "head"])
+        whole = ((self.table["kind"] == "layer") & divided) | (
+            (self.table["kind"] == "attention") & has_heads
+        )
+        return self.table[~whole]
+
+    def summary(self) -> str:
+        finest = self._finest()
+        needed = finest[finest["matters"]].sort_values("accuracy")
+        if needed.empty and self.table["matters"].any():
+            together = listed(self.table["component"][self.table["matters"]], _MOST_NAMED)
+            return f"No single head or MLP is needed, but ablating all of {together} lowers the accuracy."
+        if needed.empty:
+            return "Ablating any one layer, head or MLP costs less than two points of accuracy."
+        falls = [f"{percent(row.accuracy)} without {row.component}" for row in needed.itertuples()]
+        others = len(needed) - _MOST_NAMED
+        return (
+            f"Ablating one part at a time, accuracy falls from {percent(self.intact)} to {listed(falls[:_MOST_NAMED])}."
+            + f" It falls less for {others} more of its {len(finest)} parts." * (others > 0)
+        )
+
+    def plot(self) -> go.Figure:
+        table = self.table.nsmallest(_MOST_DRAWN, "accuracy").sort_index()
+        figure = go.Figure()
+        for kind, rows in table.groupby("kind", sort=False):
+            colour = _COLOURS.get(kind, theme.SKY)
+            figure.add_scatter(
+                x=rows["component"], y=rows["accuracy"], name={"layer": "whole layer"}.get(kind, kind),
+                mode="markers", marker={"color": colour, "size": 10}, error_y=error_bars(rows, "accuracy"),
+            )  # fmt: skip
+        order = {"categoryorder": "array", "categoryarray": table["component"]}
+        figure.update_xaxes(type="category", range=[-0.5, len(table) - 0.1], **order)
+        theme.reference_line(theme.reference_line(figure, self.intact, "intact"), self.guess, "best guess")
+        figure.update_yaxes(tickformat=".0%", range=[-0.03, 1.08])
+        worst = self._finest().nsmallest(1, "accuracy").iloc[0]
+        title = f"Without {worst['component']}, accuracy falls to {percent(worst['accuracy'])}"
+        return theme.style(figure, title if worst["matters"] else self.summary()[:-1], "ablated", "accuracy")
+
+    def items(self) -> Items:
+        caption = (
+            "Each point is the accuracy when one part's output is replaced by its mean at that position. L0H1 is "
+            "head 1 of layer 0. A low point is a part that the model needs. A part that has a backup, or whose "
+            "output is the same on every input, looks unneeded."
+        )
+        shown = f" The {_MOST_DRAWN} lowest are drawn." * (len(self.table) > _MOST_DRAWN)
+        return (Figure("ablations", self.plot(), self.table, caption + shown),)
+
+
+def _for_the_layers(subject: Subject, batch: Batch) -> Batch:
+    """The inputs of `anatomy.model`, with targets in the shape of its logits."""
+    inside, model = subject.inside(batch), subject.anatomy.model
+    with evaluating(model):
+        own = logits_of(forward(model, Feed.of(inside[:8]))).cpu()
+    expected = subject.logits(batch[:8])
+    if own.numel() != expected.numel() or not torch.equal(
+        own.argmax(-1).flatten(), expected.argmax(-1).flatten()
+    ):
+        raise Unsupported("the task's own `forward` changes the logits; move that step into the model")
+    return Batch(inside.tokens, inside.targets.view(-1, *own.shape[1:-1]), mask=inside.mask)

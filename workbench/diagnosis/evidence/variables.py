@@ -1,0 +1,187 @@
+"""Which of the task's variables a linear probe can read, at which depth, and what its controls read."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+import torch
+from plotly.subplots import make_subplots
+from torch import Tensor
+
+import probes
+from probes import theme
+from probes.linear.results import CONTROLS
+from probes.result import error_bars
+from workbench.diagnosis.gathering import Evidence, Items, Results
+from workbench.diagnosis.wording import listed, percent
+from workbench.errors import Unsupported
+from workbench.findings import Figure, Table
+from workbench.subject import Subject
+from workbench.task import UNSCORED, Batch
+
+# A variable is decodable where a probe surely closes this much of the gap between its best control and 1.
+DECODABLE, LEAST_LEAD = 0.25, 0.05
+_STREAM, _MOST_VARIABLES, _MOST_CLASSES, _MOST_DRAWN, _MOST_TOLD, _TOKENS = 105, 24, 256, 6, 3, 2**15
+
+
+@dataclass(frozen=True, eq=False)
+class Variables(Evidence):
+    """A row per variable, `site` and `metric`, with the score on held-out sequences and each control's.
+
+    Whole numbers are probed both as classes ("accuracy") and as a quantity ("r2"). `skipped` gives the
+    reason for each variable that was not probed.
+    """
+
+    name, title, order = "variables", "Which variables can be decoded", 50
+
+    table: pd.DataFrame
+    skipped: dict[str, str]
+
+    @classmethod
+    def missing(cls, subject: Subject) -> str | None:
+        if not subject.sample(2, _STREAM).latents:
+            return "the task names no variables; define `annotate(batch)` on it to probe for them"
+        if not subject.anatomy.streams:
+            return "no residual stream or recurrent state was found; name them with wb.adapt(streams=...)"
+        return None
+
+    @classmethod
+    def gather(cls, results: Results) -> Self:
+        subject = results.subject
+        n = subject.rows(0.3, 2 * subject.width, least=64, most=min(4096, max(64, _TOKENS // subject.width)))
+        batch = subject.sample(n, _STREAM)
+        # A repeated input would be on both sides of the probes' split.
+        batch = batch[torch.tensor(np.sort(np.unique(batch.tokens.numpy(), axis=0, return_index=True)[1]))]
+        classes, numbers, skipped = _labels(batch)
+        if not classes and not numbers:
+            raise Unsupported("; ".join(f"`{name}` {why}" for name, why in skipped.items()))
+        tables, options = [], {"standardize": True, "alpha": 0.1, "seed": subject.seed}
+        for label, site in subject.anatomy.streams:
+            own, untrained = (
+                {label: subject.capture(batch, site, untrained, store=False)[site][:, subject.offset :]}
+                for untrained in (False, True)
+            )
+            controls = {"mask": batch.mask, "tokens": batch.tokens, "untrained": untrained}
+            tables += [probes.probe_all(own, x, **controls, **options).table for x in (classes, numbers) if x]
+        table = pd.concat(tables, ignore_index=True).rename(columns={"label": "variable"})
+        control = table.filter(CONTROLS).max(axis=1).clip(lower=0)
+        bar = control + np.maximum(LEAST_LEAD, DECODABLE * (1 - control))
+        table = table.assign(control=control, decodable=table["low"] >= bar)
+        return cls(table[["variable", *table.columns.drop("variable")]], skipped)
+
+    def _best(self) -> pd.DataFrame:
+        """For each variable: the highest decodable score, at the earliest site among near ties."""
+        merit = self.table["score"].fillna(-1).round(2) + 2 * self.table["decodable"]
+        best = self.table.loc[merit.groupby(self.table["variable"], sort=False).idxmax()]
+        return best.sort_values("decodable", ascending=False, kind="stable")
+
+    def summary(self) -> str:
+        best = self._best()
+        found, rest = best[best["decodable"]], [f"`{name}`" for name in best["variable"][~best["decodable"]]]
+        read = [f"`{row.variable}` {_where(row.site)} ({_score(row)})" for row in found.itertuples()]
+        sentences = [f"A linear probe reads {listed(read, _MOST_TOLD)}."] if read else []
+        sentences += [f"No probe clearly beats its controls on {listed(rest, _MOST_TOLD)}."] if rest else []
+        return " ".join(sentences)
+
+    def lines(self) -> list[str]:
+        return [f"`{name}` was not probed: it {why}." for name, why in self.skipped.items()]
+
+    def plot(self) -> go.Figure:
+        best = self._best()[:_MOST_DRAWN]
+        columns = 2 if len(best) == 4 else min(3, len(best))
+        rows = -(-len(best) // columns)
+        titles = [theme.text(name) for name in best["variable"]]
+        figure = make_subplots(rows, columns, subplot_titles=titles, horizontal_spacing=0.1)
+        for number, chosen in enumerate(best.itertuples()):
+            own = self.table[
+                (self.table["variable"] == chosen.variable) & (self.table["metric"] == chosen.metric)
+            ]
+            at, x = {"row": number // columns + 1, "col": number % columns + 1}, own["site"].map(theme.text)
+            shared = {"x": x, "showlegend": not number, "mode": "lines+markers"}
+            figure.add_scatter(
+                y=own["score"], error_y=error_bars(own), name="probe", line_color=theme.BLUE, **shared, **at
+            )
+            line = {"color": theme.GREY, "dash": "dash"}
+            figure.add_scatter(y=own["control"], name="best control", line=line, **shared, **at)
+            axis = "held-out R²" if chosen.metric == "r2" else "held-out accuracy"
+            figure.update_yaxes(title_text=axis, range=[-0.05, 1.05], **at)
+        count = f"{self._best()['decodable'].sum()} of {len(self._best())}"
+        figure.update_annotations(font_size=13)
+        return theme.style(
+            figure, f"Probes beat their controls on {count} variables", height=130 + 260 * rows
+        )
+
+    def items(self) -> Items:
+        caption = (
+            "Ridge probes on the residual stream or recurrent state, over all positions that have a label, "
+            "scored on inputs that they were not fitted to. The controls are the commonest value, shuffled "
+            "labels, the token alone, the position alone, and the same model with shuffled weights. A variable "
+            "that can be decoded is not necessarily used."
+        )
+        best = self._best()
+        shown = {
+            "variable": best["variable"],
+            "best site": best["site"],
+            "score": [_score(row) for row in best.itertuples()],
+            "decodable": best["decodable"].map({True: "yes", False: "no"}),
+        }
+        rule = f"Decodable means that the probe removes at least {DECODABLE:.0%} of its best control's error."
+        table = Table("variables", pd.DataFrame(shown), rule)
+        return Figure("probes", self.plot(), self.table, caption), table, *self.lines()
+
+
+def _where(site: str) -> str:
+    return (
+        site
+        if site.startswith("after")
+        else f"at the {site}"
+        if " " in site or site == "embedding"
+        else f"at `{site}`"
+    )
+
+
+def _score(row: Any) -> str:
+    if row.metric == "r2":
+        return f"R² {row.score:.2f}, control {row.control:.2f}"
+    return f"{percent(row.score)}, control {percent(row.control)}"
+
+
+def _labels(batch: Batch) -> tuple[dict[str, Tensor], dict[str, Tensor], dict[str, str]]:
+    """The variables that are classes and those that are quantities, per token, and the others' faults."""
+    classes, numbers, skipped = {}, {}, {}
+    for name, latent in batch.latents.items():
+        values = _per_token(latent, batch)
+        if values is None:
+            skipped[name] = (
+                f"has shape {list(latent.shape[1:])} for a sequence of {batch.tokens.shape[1]} tokens"
+            )
+            continue
+        known = values[values != UNSCORED]
+        counts = known.unique(return_counts=True)[1]
+        if len(counts) < 2 or len(known) - counts.max() < 20 or not known.isfinite().all():
+            skipped[name] = (
+                "hardly varies" if known.isfinite().all() else "holds NaN; mark those places with -100"
+            )
+        elif len(classes | numbers) >= _MOST_VARIABLES:
+            skipped[name] = f"comes after the first {_MOST_VARIABLES} variables"
+        else:
+            is_class = not values.is_floating_point() and values.ndim == 2
+            classes |= {name: values} if is_class and len(counts) <= _MOST_CLASSES else {}
+            numbers |= {name: values.float()} if not is_class or len(counts) > 2 else {}
+    return classes, numbers, skipped
+
+
+def _per_token(latent: Tensor, batch: Batch) -> Tensor | None:
+    """A variable of the whole sequence is placed where the first answer is given, or else at the end."""
+    latent, grid = latent if latent.is_floating_point() else latent.long(), batch.tokens.shape
+    real = torch.ones(grid, dtype=torch.bool) if batch.mask is None else batch.mask.bool()
+    if latent.shape in (grid[:1], (len(batch), 1)):
+        place = real.cumsum(1).argmax(1)
+        if batch.targets.shape == grid:
+            place = (batch.targets != UNSCORED).long().argmax(1)
+        latent = latent.new_full(grid, UNSCORED).scatter(1, place[:, None], latent.reshape(-1, 1))
+    if latent.shape[:2] != grid or latent.ndim > 3:
+        return None
+    return latent.where(real if latent.ndim == 2 else real[..., None], UNSCORED)

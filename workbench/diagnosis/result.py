@@ -1,0 +1,168 @@
+"""The base of every diagnosis."""
+
+import html
+import math
+import textwrap
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import plotly.graph_objects as go
+from torch import Tensor
+
+from probes import Result
+from workbench.diagnosis.gathering import Results, plain
+from workbench.diagnosis.wording import LINE
+from workbench.errors import InputError
+from workbench.files import write_file
+from workbench.findings import Chapter, Figure, Listing, Section
+from workbench.subject import Subject
+from workbench.task import Task
+
+UNDETERMINED = "undetermined"
+FORMAT_VERSION = 1
+_NO_STUDY = "none of the built-in studies covers this task"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Diagnosis(Result):
+    """What was measured of a model on a task. A study's result extends it with a verdict of its own.
+
+    A study redeclares `mechanism`, `reason` or `accuracy`, and overrides `summary`, `plot`, `predict`, and
+    the three methods at the end.
+    """
+
+    subject: Subject | None = field(default=None, kw_only=True, repr=False)
+    refusal: str | None = field(default=None, kw_only=True, repr=False)
+    """Why the task's study could not read the model."""
+
+    @cached_property
+    def mechanism(self) -> str:
+        return UNDETERMINED
+
+    @cached_property
+    def reason(self) -> str:
+        return self.warning or f"No algorithm is named, because {self.refusal or _NO_STUDY}."
+
+    @cached_property
+    def accuracy(self) -> float:
+        """The share of scored outputs that are right, on fresh sequences."""
+        return float(self.results["accuracy"].accuracy)
+
+    @cached_property
+    def results(self) -> Results:
+        """The general evidence by name. Each kind is gathered on first use."""
+        if self.subject is None:
+            raise InputError("this result was made without a model, so it has no further evidence")
+        return Results(self.subject, self._forecast_on)
+
+    @property
+    def left_out(self) -> dict[str, str]:
+        """The evidence that this model or task cannot give, each with the reason."""
+        return self.results.left_out()
+
+    @property
+    def shifts(self) -> pd.DataFrame:
+        """A row per shift: the `measured` accuracy and the `forecast`, each NaN where there is none."""
+        found = self.results.get("shifts")
+        return pd.DataFrame(columns=["shift", "measured", "forecast"]) if found is None else found.table
+
+    @property
+    def warning(self) -> str | None:
+        """What must be said before anything else: that the model does no better than guessing."""
+        return None if self.subject is None else self.results["accuracy"].warning
+
+    def summary(self) -> str:
+        return self.warning or f"{self.results['accuracy'].summary()} {self.reason}"
+
+    def plot(self) -> go.Figure:
+        return self.results["accuracy"].plot()
+
+    def predict(self, tokens: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The classes that the model is expected to output, without running it."""
+        raise InputError("there is no forecast without a mechanism; `shifts` has the measured accuracies")
+
+    def to_json(self) -> dict[str, Any]:
+        """What `diagnose --json` prints."""
+        facts = {name: plain(getattr(self, name)) for name in ("mechanism", "reason", "accuracy", "warning")}
+        if self.subject is not None:
+            facts["results"] = {name: found.to_json() for name, found in self.results.items()}
+            facts |= {"shifts": plain(self.shifts), "left_out": self.left_out}
+        return {"format_version": FORMAT_VERSION, **facts, **self._study_json()}
+
+    def chapter(self, title: str | None = None) -> Chapter:
+        """The content of the page: what was found, then the evidence."""
+        subject, found, study = self.results.subject, self.results.values(), self._study_text()
+        sections = [Section(one.title, (one.summary(), *one.items())) for one in found]
+        told = [one.summary() for one in found]
+        if study:
+            sections.insert(0, Section("The algorithm", (Listing(study), *self._study_figures())))
+            told.insert(1, f"The algorithm: {self.summary().rstrip('.')}.")
+        else:
+            told.append(self.reason)
+        if self.left_out:
+            reasons = (f"{self.results.title(name)}: {reason}." for name, reason in self.left_out.items())
+            sections.append(Section("What is left out", tuple(reasons)))
+        size = sum(weight.numel() for weight in subject.model.parameters())
+        settings = ", ".join(f"{name} = {value!s:.60}" for name, value in subject.task if value is not None)
+        facts = (
+            f"The model has {size:,} parameters. The task is `{type(subject.task).__name__}`, with {settings}. "
+            f"Every number was measured on sequences drawn for this page, with seed {subject.seed} and effort "
+            f"{subject.effort:g}. Positions count from 0, and intervals are 95% ones."
+        )
+        sections.append(Section("The model and the task", (facts,)))
+        title = title or f"Diagnosis of a model on {type(subject.task).__name__}"
+        return Chapter("diagnosis", title, self.warning or " ".join(told), tuple(sections))
+
+    def write_html(self, path: str | Path, title: str | None = None) -> None:
+        """Write one page that opens offline, with the numbers behind each figure inside it."""
+        from workbench.pages import standalone
+
+        path = Path(path)
+        if path.is_dir():
+            raise InputError(f"{path} is a folder; name a file, such as {path / 'page.html'}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_file(path, standalone(self.chapter(title)))
+
+    def __str__(self) -> str:
+        first = [textwrap.fill(self.warning, LINE)] if self.warning else []
+        if study := self._study_text():
+            return "\n\n".join([*first, study])
+        indented = textwrap.TextWrapper(LINE, initial_indent="  ", subsequent_indent="    ")
+        blocks = [
+            "\n".join([textwrap.fill(found.summary(), LINE), *map(indented.fill, found.lines())])
+            for found in self.results.values()
+        ]
+        absent = [indented.fill(f"{self.results.title(name)}: {why}.") for name, why in self.left_out.items()]
+        blocks += ["\n".join(["Left out", *absent])] if absent else []
+        return "\n\n".join([*first, *blocks] if first else [*blocks, textwrap.fill(self.reason, LINE)])
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(str(self))}</pre>"
+
+    def _study_figures(self) -> tuple[Figure, ...]:
+        plot = self.plot()
+        points = [
+            (trace.name, x, y)
+            for trace in plot.data
+            if trace.y is not None
+            for x, y in zip(range(len(trace.y)) if trace.x is None else trace.x, trace.y, strict=False)
+        ]
+        table = pd.DataFrame(points, columns=["series", "x", "y"])
+        return (Figure("verdict", plot, table, "The study's main figure, for the result printed above."),)
+
+    def _study_text(self) -> str | None:
+        """What a study prints in place of the general evidence."""
+        return None
+
+    def _study_json(self) -> dict[str, Any]:
+        return {}
+
+    def _forecast_on(self, name: str, task: Task) -> float:
+        """The accuracy expected on a shift, without running the model on it."""
+        return math.nan

@@ -1,0 +1,144 @@
+"""Whether a model can read a task's inputs and answer them, found by running it. Each misfit is one line."""
+
+from bisect import bisect_left
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from probes.hooks.running import device_of, evaluating
+from workbench.errors import InputError
+from workbench.models.adapting import Adapted
+from workbench.task import UNSCORED, Batch, Task, answers
+
+
+class _CheckedLookups(TorchFunctionMode):
+    """On a GPU, a row outside an embedding table is an assert that only a restart clears."""
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is nn.functional.embedding and not args[0].is_cpu and args[0].max() >= len(args[1]):
+            raise IndexError("index out of range in an embedding")
+        return func(*args, **kwargs or {})
+
+
+def _run(model: nn.Module, task: Task, batch: Batch) -> Tensor | Exception:
+    """The logits, or whatever the model raised."""
+    try:
+        with evaluating(model), _CheckedLookups():
+            return task.forward(model, batch.to(device_of(model)))[0]
+    except Exception as error:
+        return error
+
+
+def _filled(batch: Batch, token: int, length: int) -> Batch:
+    return replace(batch, tokens=batch.tokens.new_full((len(batch), length), token), mask=None)
+
+
+def longest_input(model: nn.Module, task: Task, batch: Batch, most: int) -> int | None:
+    """The most tokens that the model reads, given that it reads the batch's. None if it reads `most`."""
+    lengths = range(batch.tokens.shape[1], most + 1)
+
+    def fails(length: int) -> bool:
+        return isinstance(_run(model, task, _filled(batch[:1], 0, length)), Exception)
+
+    return lengths[0] + bisect_left(lengths[1:], True, key=fails) if fails(most) else None
+
+
+def unreadable(model: nn.Module, task: Task, batch: Batch) -> str | None:
+    """Why the model cannot be run on a batch, or None if it can."""
+    if not isinstance(error := _run(model, task, batch), Exception):
+        return None
+    length, size = batch.tokens.shape[1], int(batch.tokens.max()) + 1
+
+    def fails(token: int, length: int) -> bool:
+        return isinstance(_run(model, task, _filled(batch, token, length)), Exception)
+
+    if (
+        not fails(0, length)
+        and (known := bisect_left(range(size), True, key=lambda t: fails(t, length))) < size
+    ):
+        return _small_vocabulary(model, task, known)
+    if fails(0, length) and length > 1 and not fails(0, 1):
+        context = bisect_left(range(1, length + 1), True, key=lambda n: fails(0, n))
+        return (
+            f"the input has {length} tokens, and the model's context holds only {context}: "
+            "use a shorter length"
+        )
+    cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+    return (
+        f"the model cannot be run on tokens of shape {list(batch.tokens.shape)} ({' '.join(cause.split()):.200}); "
+        "it must take [batch, pos] token numbers, at the task's length, and return logits"
+    )
+
+
+def _small_vocabulary(model: nn.Module, task: Task, known: int) -> str:
+    if isinstance(model, Adapted) and model.table is not None:
+        if known >= len(model.table):
+            return (
+                f"the task has {len(task.vocab)} tokens, and `tokens` lists {known}: give a number for each"
+            )
+        return f"`tokens` names token {int(model.table[known])}, which is outside the model's vocabulary"
+    return (
+        f"the task has {len(task.vocab)} tokens, and the model's vocabulary only {known}: "
+        "check the task's `vocab`, or map its tokens with wb.adapt(model, tokens=[...])"
+    )
+
+
+def fitted(model: nn.Module, task: Task, batch: Batch) -> nn.Module:
+    """The model, or a wrapper that turns its axes if it reads `[pos, batch]`. Refuses one that does not fit.
+
+    The batch needs a few sequences, and a different number of positions.
+    """
+    _check_batch(task, batch)
+    if not _answers_each_alone(model, task, batch):
+        turned = (model if isinstance(model, Adapted) else Adapted(model)).changed(time_major=True)
+        if _answers_each_alone(turned, task, batch):
+            model = turned
+    last_token = _filled(batch, len(task.vocab) - 1, batch.tokens.shape[1])
+    if reason := unreadable(model, task, batch) or unreadable(model, task, last_token):
+        raise InputError(reason)
+    logits = _run(model, task, batch)
+    assert isinstance(logits, Tensor)
+    answers(model, task, batch)
+    if logits.shape[-1] < task.n_classes:
+        raise InputError(
+            f"the task has {task.n_classes} classes, and the model gives {logits.shape[-1]} logits an output: "
+            "check the task's `n_classes`, and that the model returns one logit for each class"
+        )
+    if logits[batch.targets != UNSCORED].isnan().any():
+        raise InputError("the model's logits hold NaN: check its weights, and whether its training diverged")
+    if not _answers_each_alone(model, task, batch):
+        raise InputError(
+            "the model's output for one sequence is random, or depends on the others in its batch: "
+            "check `batch_first`, and that dropout follows the module's `training` flag"
+        )
+    return model
+
+
+def _answers_each_alone(model: nn.Module, task: Task, batch: Batch) -> bool:
+    """Whether the model runs, with logits that line up, and a sequence's do not depend on its neighbours."""
+    order = torch.arange(len(batch)).roll(1)
+    first, second = _run(model, task, batch), _run(model, task, batch[order])
+    if isinstance(first, Exception) or isinstance(second, Exception) or len(first) != len(batch):
+        return False
+    rounding = max(1e-3, 8 * torch.finfo(first.dtype).eps) if first.is_floating_point() else 0
+    first, second = (x.cpu().double().nan_to_num(0, 0, 0) for x in (first[order], second))
+    return bool((first - second).abs().max() <= rounding * first.abs().max())
+
+
+def _check_batch(task: Task, batch: Batch) -> None:
+    name, tokens, targets = type(task).__name__, batch.tokens, batch.targets
+    if tokens.ndim != 2 or targets.ndim not in (1, 2) or len(tokens) != len(targets):
+        raise InputError(
+            f"{name} drew tokens of shape {list(tokens.shape)} and targets of shape {list(targets.shape)}; "
+            "they must be [batch, pos] and [batch, out]"
+        )
+    if tokens.is_floating_point() or targets.is_floating_point():
+        raise InputError(f"{name} drew floats, and tokens and targets must be whole numbers: use .long()")
+    if tokens.min() < 0 or tokens.max() >= len(task.vocab):
+        stray = int(tokens.min() if tokens.min() < 0 else tokens.max())
+        raise InputError(f"{name} drew the token {stray}, and its `vocab` names 0 to {len(task.vocab) - 1}")
+    if (negative := targets[(targets < 0) & (targets != UNSCORED)]).numel():
+        raise InputError(f"{name} drew the target {int(negative[0])}; mark what is not scored with -100")

@@ -1,0 +1,169 @@
+"""A model on a task, with a seed, and a budget that keeps a diagnosis quick whatever the model's size."""
+
+import copy
+import math
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Generic, Self, TypeVar
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+import probes
+from probes.hooks.anatomy import Anatomy, anatomy_of
+from probes.hooks.running import Feed, default_batch_size, device_of, evaluating
+from workbench.errors import InputError
+from workbench.models.adapting import Adapted
+from workbench.models.conversion import as_workbench
+from workbench.models.fitting import fitted, longest_input
+from workbench.task import UNSCORED, Batch, Task, answers
+
+AnyTask = TypeVar("AnyTask", bound=Task, covariant=True)
+# A whole diagnosis passes about this many (weights × tokens) through the model.
+WORK = 4e11
+# What a token costs beyond its multiplications, in weights.
+_OVERHEAD = 300_000
+_FURTHEST_STRETCH, _LONGEST_TRIED = 4, 4096
+
+
+@dataclass(frozen=True, eq=False)
+class Subject(Generic[AnyTask]):
+    """Make one with `Subject.of`. Samples and answers are on the CPU, wherever the model is.
+
+    The right answers come from the task's own methods alone, so a subclass that changes them is believed.
+    """
+
+    model: nn.Module
+    task: AnyTask
+    seed: int = 0
+    effort: float = 1.0
+    _weights: Mapping[str, Tensor] | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(cls, model: nn.Module, task: Any, seed: int = 0, effort: float = 1.0) -> Self:
+        """Check that the model reads the task's inputs, and that its logits line up with the targets."""
+        if not isinstance(model, nn.Module):
+            hint = "; read a checkpoint with wb.import_model" * (not hasattr(model, "model"))
+            raise InputError(f"the model must be a torch.nn.Module, not a {type(model).__name__}{hint}")
+        if not isinstance(task, Task):
+            got = f"the class {task.__name__}" if isinstance(task, type) else f"a {type(task).__name__}"
+            raise InputError(f"the task must be an instance of wb.Task, not {got}")
+        if not 0 < effort <= 1000:
+            raise InputError(f"effort must be above 0 and at most 1000, not {effort}")
+        if not 0 <= seed < 2**32:
+            raise InputError("a seed must be a whole number from 0 to 2³² − 1")
+        model = _unwrapped(model)
+        # One that our transformer cannot hold is read as any other module is.
+        with suppress(InputError):
+            model = as_workbench(model)
+        model = fitted(model, task, cls(model, task, seed)._example)
+        weights = {
+            name: x.to("cpu", copy=True) for name, x in model.state_dict().items() if torch.is_tensor(x)
+        }
+        return cls(model, task, seed, effort, weights)
+
+    def as_it_was(self) -> Self:
+        """With the weights that the model had in `of`, for evidence that is gathered after more training."""
+        now = self.model.state_dict()
+        if self._weights is None or all(now[name].cpu().equal(x) for name, x in self._weights.items()):
+            return self
+        model = copy.deepcopy(self.model)
+        model.load_state_dict(self._weights, strict=False)
+        return replace(self, model=model)
+
+    @property
+    def device(self) -> torch.device:
+        return device_of(self.model)
+
+    def sample(self, n: int, stream: int, task: Task | None = None) -> Batch:
+        """Sequences with their latents. Each use has its own `stream`, and so fresh ones."""
+        task = task or self.task
+        batch = task.sample(n, 1000 * self.seed + stream, device="cpu")
+        if not isinstance(batch.tokens, Tensor) or not isinstance(batch.targets, Tensor):
+            raise InputError(f"{type(task).__name__}.draw must return a wb.Batch of tensors")
+        targets = batch.targets[:, None] if batch.targets.ndim == 1 else batch.targets
+        if batch.mask is not None and batch.mask.shape == targets.shape:
+            targets = targets.where(batch.mask.bool(), UNSCORED)
+        return replace(batch, targets=targets)
+
+    def rows(self, share: float, length: float, least: int, most: int) -> int:
+        """How many sequences of this many tokens a share of the budget pays for."""
+        tokens = share * self.effort * WORK / self._cost
+        return int(min(max(tokens / length, least), max(most * self.effort, least)))
+
+    @cached_property
+    def width(self) -> int:
+        """The number of tokens in one of the task's inputs."""
+        return self._example.tokens.shape[1]
+
+    def answers(self, batch: Batch, task: Task | None = None) -> Int[Tensor, "batch out"]:
+        return answers(self.model, task or self.task, batch)
+
+    def logits(self, batch: Batch) -> Float[Tensor, "batch out classes"]:
+        rows = default_batch_size(self.model, batch.tokens.shape[1])
+        with evaluating(self.model):
+            parts = [batch[at : at + rows].to(self.device) for at in range(0, len(batch), rows)]
+            return torch.cat([self.task.forward(self.model, part)[0].cpu() for part in parts])
+
+    @cached_property
+    def longest(self) -> float:
+        """The most tokens that the model reads; infinite if it reads four times the task's."""
+        cfg: Any = getattr(self.model, "cfg", None)
+        if hasattr(cfg, "positions"):
+            return cfg.n_ctx if cfg.positions == "learned" else math.inf
+        most = max(self.width + 1, min(_FURTHEST_STRETCH * self.width, _LONGEST_TRIED))
+        return longest_input(self.model, self.task, self._example, most) or math.inf
+
+    @cached_property
+    def anatomy(self) -> Anatomy:
+        """Its sites belong to `anatomy.model`, which reads `inside(batch)`."""
+        model, streams = self.model, []
+        if isinstance(model, Adapted):
+            model, streams = model.changed(prepares=False), [f"module.{name}" for name in model.streams]
+        return anatomy_of(model, Feed.beside(model, self.inside(self._example)), streams)
+
+    @cached_property
+    def untrained(self) -> nn.Module:
+        """`anatomy.model` with each weight tensor shuffled."""
+        return probes.untrained_copy(self.anatomy.model, self.seed)
+
+    @property
+    def offset(self) -> int:
+        """How many positions of an adapted model's prefix come before the task's first."""
+        return len(self.model.prefix) if isinstance(self.model, Adapted) else 0
+
+    def inside(self, batch: Batch) -> Batch:
+        """The batch as the model's layers see it: in its own token numbers, and after its prefix."""
+        if not isinstance(self.model, Adapted):
+            return batch
+        tokens, mask = self.model.prepare(batch.tokens, batch.mask)
+        return Batch(tokens, batch.targets, mask=mask).to(batch.tokens.device)
+
+    def capture(
+        self, batch: Batch, sites: str | Iterable[str], untrained: bool = False, **options: Any
+    ) -> probes.Activations:
+        """Activations at sites of the anatomy, on the CPU. Their positions include the `offset`."""
+        model, options = self.untrained if untrained else self.anatomy.model, {"device": "cpu"} | options
+        return probes.capture(model, self.inside(batch), sites, progress=False, **options)
+
+    @cached_property
+    def _example(self) -> Batch:
+        """A few sequences, and not as many as they have positions, so that the two axes can be told apart."""
+        batch = self.sample(7, stream=0)
+        lengths = {batch.tokens.shape[-1] + extra for extra in (0, self.offset)}
+        return batch[: next(size for size in (5, 6, 7) if size not in lengths)]
+
+    @cached_property
+    def _cost(self) -> int:
+        cfg = getattr(self.model, "cfg", None)
+        per_key = getattr(cfg, "n_layers", 0) * getattr(cfg, "n_heads", 0) * (getattr(cfg, "d_head", 0) + 16)
+        return sum(w.numel() for w in self.model.parameters()) + per_key * self.task.length + _OVERHEAD
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """The module inside `torch.compile` or `DataParallel`, whose inner calls cannot be watched."""
+    inner = model.module if isinstance(model, nn.DataParallel) else getattr(model, "_orig_mod", None)
+    return model if inner is None else _unwrapped(inner)
