@@ -1,6 +1,8 @@
 """What studies produce and the report renders."""
 
+import math
 import operator
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
@@ -27,11 +29,16 @@ class Check:
 
     @property
     def measured(self) -> str:
-        return f"{self.value:{self.format}}"
+        return "no value" if math.isnan(self.value) else f"{self.value:{self.format}}"
 
     @property
     def rule(self) -> str:
         return f"{self.relation} {self.threshold:{self.format}}"
+
+
+def all_of(quantity: str, good: Collection[bool]) -> Check:
+    """The check that every case is good. With no cases, it fails."""
+    return Check(f"{quantity}, of {len(good)}", sum(good), "≥", max(len(good), 1), "d")
 
 
 @dataclass(frozen=True)

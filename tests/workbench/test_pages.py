@@ -4,7 +4,7 @@ from urllib.parse import unquote
 import pandas as pd
 import pytest
 
-from workbench.findings import Chapter, Check, Finding, Section, Table
+from workbench.findings import Chapter, Check, Finding, Section, Table, all_of
 from workbench.pages import render, standalone
 
 PASS, FAIL = Check("high", 0.9, "≥", 0.9), Check("low", 0.5, "<", 0.5)
@@ -22,6 +22,9 @@ def chapter_of(*items):
         ((PASS, FAIL), (), "partly"),
         ((FAIL,), (), "not reproduced"),
         ((MISSING,), (), "not reproduced"),
+        ((all_of("good", [True, True]),), (), "reproduced"),
+        ((all_of("good", [True, False]),), (), "not reproduced"),
+        ((all_of("good", []),), (), "not reproduced"),
         ((PASS,), (PASS,), "reproduced"),
         ((PASS, FAIL), (PASS,), "partly"),
         ((FAIL,), (PASS,), "not reproduced"),

@@ -6,8 +6,8 @@ import pandas as pd
 import torch
 
 import probes
-from workbench.findings import Chapter, Check, Figure, Finding, Listing, Section, Table
-from workbench.turing import diagrams, experiments, figures
+from workbench.findings import Chapter, Figure, Listing, Section, Table
+from workbench.turing import claims, diagrams, experiments, figures
 from workbench.turing.catalogue import CATALOGUE
 from workbench.turing.tracing import Trace, trace
 from workbench.turing.universal import Universal
@@ -25,7 +25,7 @@ def chapter() -> Chapter:
     summary = (
         f"A one-layer, one-head transformer with {sizes.parameters.max():,} hand-set parameters increments "
         f"numbers of up to {right.input_length.max():,} bits: only its window grows. A second one runs "
-        f"{_exact(universal)} different machines from descriptions in its prompt."
+        f"{claims.ran_exactly(universal).sum()} different machines from descriptions in its prompt."
     )
     return Chapter(
         "turing",
@@ -41,11 +41,7 @@ def _chain(beaver: Trace) -> Section:
     random = experiments.agreement(map(experiments.random_machine, range(_RANDOM_MACHINES)), max_steps=30)
     random_row = {"machine": f"{_RANDOM_MACHINES} random machines", **random.drop(columns="machine").sum()}
     table = pd.concat([built_in, pd.DataFrame([random_row])], ignore_index=True)
-    cells = beaver.cells()
-    checks = (
-        Check(f"Wrong steps of {table.steps.sum():,}", table.wrong_steps.sum(), "≤", 0, "d"),
-        Check(f"Wrong tokens of {table.tokens.sum():,}", table.wrong_tokens.sum(), "≤", 0, "d"),
-    )
+    cells, config = beaver.cells(), construct(_BEAVER).cfg
     return Section(
         "From tape to queue to window",
         (
@@ -61,7 +57,7 @@ def _chain(beaver: Trace) -> Section:
                 "the generated tokens in reading order, one turn of the queue to a line, each coloured by "
                 "the cell it holds. Moves to the right share a line; each move to the left takes a new one.",
             ),
-            Finding("A transformer with one layer and one head simulates a Turing machine exactly.", checks),
+            claims.simulation_is_exact(table, config.n_layers * config.n_heads),
             Table(
                 "agreement",
                 _shown(table),
@@ -81,16 +77,6 @@ def _inside(beaver: Trace) -> Section:
     weights = pd.DataFrame({"query": query, "key": key, "attention": pattern[query, key]})
 
     table = experiments.probe_steps().table
-    score = table.set_index(["label", "site"]).score
-    embedding, attended, final = experiments.SITES
-    checks = (
-        Check("Least attention on the oldest token", share, "≥", 0.999),
-        Check("State from the embedding", score["state", embedding], "≥", 0.99),
-        Check("Scanned symbol from the embedding", score["scanned symbol", embedding], "<", 0.6),
-        Check("Scanned symbol after attention", score["scanned symbol", attended], "≥", 0.99),
-        Check("Next state after attention", score["next state", attended], "<", 0.6),
-        Check("Next state after the MLP", score["next state", final], "≥", 0.99),
-    )
     return Section(
         "Inside the model",
         (
@@ -113,7 +99,7 @@ def _inside(beaver: Trace) -> Section:
                 "and scores from held-out runs, with 95% intervals. The state is part of the token. The "
                 "untrained control has the same weights, shuffled.",
             ),
-            Finding("Attention fetches the scanned symbol, and the MLP is the transition table.", checks),
+            claims.parts_have_roles(table),
         ),
     )
 
@@ -125,24 +111,6 @@ def _size(sizes: pd.DataFrame) -> Section:
     wrong = sum(experiments.wrong_steps(traced) + (traced.status != "halted") for traced in narrow)
     exponent = str(int(math.log10(largest_exact_window(model)))).translate(_SUPERSCRIPT)
     softness = experiments.window_by_score(range(3, 8))
-    checks = (
-        Check("Different sets of weights, byte for byte", sizes.digest.nunique(), "≤", 1, "d"),
-        Check(
-            f"Right answers at windows of {sizes.window.min()} to {sizes.window.max():,}",
-            sizes.right.mean(),
-            "≥",
-            1,
-            ".0%",
-        ),
-        Check("Wrong busy beaver steps with weights in int8 or float8", wrong, "≤", 0, "d"),
-    )
-    slack = Check(
-        "Least ratio of measured window to guaranteed",
-        (softness.measured / softness.guaranteed).min(),
-        "≥",
-        1,
-        ".0f",
-    )
     return Section(
         "Size does not depend on the input",
         (
@@ -153,13 +121,10 @@ def _size(sizes: pd.DataFrame) -> Section:
                 "The increment machine on inputs that fill the window. The model is built afresh for each "
                 "window and stored in signed bytes; the table behind the figure has each one's digest.",
             ),
-            Finding(
-                "The number of parameters and their precision need not grow with the input.",
-                checks,
-                published="O(1) precision and dimension, with a window of O(s)",
-            ),
+            claims.size_is_constant(sizes),
             f"The busy beaver's weights take {len(values)} values: {', '.join(map(str, values))}. "
-            "The largest is the oldest token's score. The proof uses hardmax; this model's softmax leaks a "
+            f"Stored in int8 or in float8, they get {wrong} of its steps wrong. "
+            "The largest is the oldest token's score. The proof uses hardmax; this softmax leaks a "
             "little attention to every other token. So strictly the score must grow like log s. With this "
             f"one, the tokens are provably exact up to a window of 10{exponent}.",
             Figure(
@@ -169,7 +134,7 @@ def _size(sizes: pd.DataFrame) -> Section:
                 "The control: the two-state busy beaver with the score turned down until it fails. The "
                 "widest window at which every token is right, found by bisection, beside the guarantee.",
             ),
-            Finding("Softmax is exact up to a window of exp(score) / 4(units + 1).", (slack,), ours=True),
+            claims.softmax_is_exact(experiments.guarantee_by_score(range(7, 12))),
         ),
     )
 
@@ -177,11 +142,6 @@ def _size(sizes: pd.DataFrame) -> Section:
 def _cost() -> Section:
     machines = [CATALOGUE[name] for name in ("bb4", "addition", "increment")]
     table = experiments.tokens_by_space(machines, [16, 32, 64, 128, 256])
-    fits = [rows.space.corr(rows.tokens_per_step) ** 2 for _, rows in table.groupby("machine")]
-    checks = (
-        Check("Lowest R² of a straight line", min(fits), "≥", 0.999, ".4f"),
-        Check("Most tokens per step and cell", (table.tokens_per_step / table.space).max(), "≤", 1, ".2f"),
-    )
     return Section(
         "What it costs",
         (
@@ -193,14 +153,13 @@ def _cost() -> Section:
                 "to the left s and a stay s + 1, so the slope is the share of moves that are not to the "
                 "right.",
             ),
-            Finding("A step takes a number of tokens that is linear in the space.", checks, published="O(s)"),
+            claims.cost_is_linear(table),
         ),
     )
 
 
 def _universal(table: pd.DataFrame) -> Section:
     description = " | ".join(map(str, Universal(CATALOGUE["bb2"]).description))
-    check = Check("Machines run to their halt with every step right", _exact(table), "≥", len(table), "d")
     return Section(
         "One set of weights for all machines",
         (
@@ -210,13 +169,9 @@ def _universal(table: pd.DataFrame) -> Section:
             "row, and the bits say how many rows to skip to the next state.",
             Listing(description.replace(" | row", "\nrow").replace(" | if", "\n    if").replace(" | ", ", ")),
             Table("universal", _shown(table), "One model, with a different description in each prompt."),
-            Finding("One transformer runs any machine whose description is in its prompt.", (check,)),
+            claims.weights_are_universal(table),
         ),
     )
-
-
-def _exact(universal: pd.DataFrame) -> int:
-    return int(((universal.status == "halted") & (universal.wrong_steps == 0)).sum())
 
 
 def _shown(table: pd.DataFrame) -> pd.DataFrame:

@@ -111,6 +111,16 @@ def window_by_score(scores: Sequence[int]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["score", "measured", "guaranteed"])
 
 
+def guarantee_by_score(scores: Sequence[int]) -> pd.DataFrame:
+    """Whether bb2's tokens are the queue machine's at the widest window that each score guarantees."""
+    rows, encoding = [], Direct(CATALOGUE["bb2"])
+    for score in scores:
+        model = construct(encoding.machine, oldest_score=score)
+        window = largest_exact_window(model)
+        rows.append((score, window, not _strays(encoding, model, window)))
+    return pd.DataFrame(rows, columns=["score", "window", "exact"])
+
+
 def _strays(encoding: Direct, model: HookedTransformer, space: int) -> bool:
     reader = Reader(encoding, "", space)
     expected = reader.follow(encoding.queue.run(reader.prompt), max_steps=100)

@@ -1,9 +1,11 @@
 import pandas as pd
 import pytest
+import torch
 
 import workbench as wb
 from workbench.automata import Simulation, construct, from_table, load
-from workbench.automata.chapter import chapter, depth, recorded, run_chapter, supervision
+from workbench.automata.chapter import chapter, claims, depth, recorded, run_chapter, shifts, supervision
+from workbench.automata.experiments import calibration
 from workbench.automata.experiments.calibration import read_calibration
 from workbench.automata.experiments.planted import rotated, side_by_side
 from workbench.findings import Finding
@@ -30,8 +32,14 @@ def test_two_constructions_side_by_side_simulate_the_product():
 def test_the_recorded_calibration_covers_every_mechanism():
     known, _ = read_calibration()
     assert set(known["truth"]) == {"flat", "scan", "sequential", "quotient", "mixed", "undetermined"}
-    assert len(known) >= 40
-    assert (known["diagnosis"] == known["truth"]).mean() >= 0.95
+
+
+@pytest.mark.slow
+def test_the_recorded_calibration_is_what_the_diagnosis_gives(tmp_path):
+    calibration.main(["--out", str(tmp_path / "calibration.json")])
+    (fresh, _), (known, _) = read_calibration(tmp_path / "calibration.json"), read_calibration()
+    pd.testing.assert_frame_equal(fresh.drop(columns="accuracy"), known.drop(columns="accuracy"))
+    assert claims.diagnosis_is_right(fresh).verdict == "reproduced"
 
 
 @pytest.mark.parametrize("question", [*recorded.QUESTIONS, "default"])
@@ -66,19 +74,54 @@ def verdicts(section):
 
 
 @pytest.mark.parametrize(("top", "verdict"), [(1, "reproduced"), (0.5, "not reproduced")])
-def test_the_verdict_on_depth_follows_the_table(monkeypatch, top, verdict):
+def test_the_section_on_depth_follows_its_sweep(monkeypatch, top, verdict):
     planted = planted_sweep("depth", lambda runs: top - (runs["n_layers"] == 1) / 10)
     monkeypatch.setattr(depth, "recorded", lambda _: planted)
-    assert verdicts(depth.depth_section())[0] == verdict
+    assert verdicts(depth.depth_section()) == [verdict, "not reproduced"]
 
 
-@pytest.mark.parametrize(("harm", "verdict"), [(0.5, "reproduced"), (0, "partly")])
-def test_the_verdict_on_sparse_labels_follows_the_table(monkeypatch, harm, verdict):
+@pytest.mark.parametrize(("harm", "verdict"), [(0.5, "reproduced"), (0, "not reproduced")])
+def test_the_section_on_supervision_follows_its_sweep(monkeypatch, harm, verdict):
     def score(runs):
         return 1 - harm * (runs["case"] == "sparse") * (1 - runs["label_probability"])
 
     monkeypatch.setattr(supervision, "recorded", lambda _: planted_sweep("supervision", score))
-    assert verdicts(supervision.supervision_section()) == ["reproduced", verdict]
+    assert verdicts(supervision.supervision_section()) == ["reproduced", verdict, verdict]
+
+
+def test_no_claim_about_shifts_reproduces_if_no_shift_changes_anything(monkeypatch):
+    def unshifted(question):
+        sweep, runs = recorded.recorded(question)
+        return sweep, runs.assign(**dict.fromkeys(runs.filter(like="accuracy_"), runs["accuracy"]))
+
+    monkeypatch.setattr(shifts, "recorded", unshifted)
+    assert (
+        verdicts(shifts.brittleness_section()) + verdicts(shifts.guiding_section()) == ["not reproduced"] * 4
+    )
+
+
+class Miscounting(torch.nn.Module):
+    """Counts modulo five, and is one too high wherever ones are unusually common."""
+
+    def __init__(self):
+        super().__init__()
+        self.lead = torch.nn.Parameter(torch.ones(()))
+
+    def forward(self, tokens):
+        ones, places = tokens.cumsum(1), torch.arange(1, tokens.shape[1] + 1, device=tokens.device)
+        lost = 2 * ones - places > 2.2 * places.sqrt()
+        return self.lead * torch.nn.functional.one_hot((ones + lost) % 5, 5)
+
+
+def test_predict_gives_a_model_s_mistakes_under_shift():
+    model, task = Miscounting(), Simulation("C5", 32)
+    batch = task.vary(probabilities=[0.1, 0.9]).sample(100, seed=1, device="cpu")
+    answers = model(batch.tokens).argmax(-1)
+    predicted = wb.automata.diagnose(model, task, effort=0.3).predict(batch.tokens)
+    wrong = answers != batch.targets
+    assert wrong.float().mean() > 0.5
+    assert (predicted == answers)[wrong].float().mean() > 0.7
+    assert (predicted == answers)[~wrong].float().mean() > 0.7
 
 
 def test_the_shipped_scratchpad_model_is_sequential_and_holds():
@@ -109,7 +152,11 @@ def test_the_page_on_a_run_keeps_names_as_text(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_chapter_answers_the_four_questions():
-    questions = [section for section in chapter().sections if section.title.startswith("Question")]
-    assert len(questions) == 4
-    assert all(any(hasattr(item, "verdict") for item in section.items) for section in questions)
+def test_the_chapter_gives_the_verdicts_that_the_manual_states():
+    findings = chapter().findings
+    assert len(findings) == 16 and all(finding.tested for finding in findings)
+    assert {f.claim: f.verdict for f in findings if f.verdict != "reproduced"} == {
+        "A transformer learns from labels that are only a function of the state.": "partly",
+        "A recurrent model holds under the shifts that break a shortcut to parity.": "partly",
+        "A transformer that works step by step is not brittle, however it was guided.": "not reproduced",
+    }

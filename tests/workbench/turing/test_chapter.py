@@ -45,6 +45,12 @@ def test_a_move_costs_one_token_to_the_right_s_to_the_left_and_one_more_to_stay(
     assert experiments.tokens_by_space([machine], [20]).tokens_per_step.item() == tokens / len(moves)
 
 
+def test_a_guarantee_that_is_too_wide_is_seen_to_fail(monkeypatch):
+    assert experiments.guarantee_by_score([7]).exact.item()
+    monkeypatch.setattr(experiments, "largest_exact_window", lambda _: 200)
+    assert not experiments.guarantee_by_score([3]).exact.item()
+
+
 def test_each_step_s_token_sits_in_the_column_of_the_cell_that_it_wrote():
     cells = turing.trace(turing.load("bb3"), stage="queue").cells()
     tape, tokens = (cells[(cells.panel == panel) & cells["dot"]] for panel in ("tape", "tokens"))

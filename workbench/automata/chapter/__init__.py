@@ -35,8 +35,8 @@ def _summary() -> str:
         f"says how few. In small runs, training reaches 99% on {learned['automaton'].nunique()} of "
         f"{depth['automaton'].nunique()} automata. Of those {len(depth)} runs, patching finds a flat "
         f"shortcut in {mechanisms.get('flat', 0)} and a scan in {mechanisms.get('scan', 0)}. Under its worst "
-        f"shift, a shortcut to parity scores {worst['neither']:.0%}; with a scratchpad and a recency bias, "
-        f"the model scores {worst['both']:.0%}."
+        f"shift, a shortcut to parity scores {worst['neither']:.0%}; a transformer with a scratchpad scores "
+        f"{worst['scratchpad']:.0%}, and with a recency bias as well, {worst['both']:.0%}."
     )
 
 

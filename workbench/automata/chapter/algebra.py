@@ -6,9 +6,10 @@ from workbench.automata.algebra.analysis import analyse
 from workbench.automata.algebra.cascade import Cascade
 from workbench.automata.algebra.semigroup import TooLarge
 from workbench.automata.automaton import Automaton, from_table
+from workbench.automata.chapter import claims
 from workbench.automata.drawings.states import drawable
 from workbench.automata.loading import load
-from workbench.findings import Check, Figure, Finding, Section, Table
+from workbench.findings import Figure, Section, Table
 
 CATALOGUE = ("parity", "C3", "C2^3", "flipflop", "grid9", "dyck", "D6", "D8", "Q8", "A4", "S4", "A5", "S5")
 
@@ -39,7 +40,6 @@ def algebra_section() -> Section:
     checked = [
         algebra.cascade is not None and algebra.cascade.check() for algebra in found if algebra.solvable
     ]
-    quantity = f"Cascades that agree with their automaton on every input, of {len(checked)}"
     example = analyse(shell_game())
     return Section(
         "The algebra says how deep a transformer must be",
@@ -53,11 +53,7 @@ def algebra_section() -> Section:
                 pd.DataFrame(rows),
                 "No identity is adjoined. Dyck has 31 stacks and a sink. Groups use generator tokens.",
             ),
-            Finding(
-                "Every solvable automaton of the catalogue is a cascade of counters and memory cells.",
-                (Check(quantity, sum(checked), "≥", len(checked), "d"),),
-                published="Krohn–Rhodes theorem; existence only",
-            ),
+            claims.cascades_exist(checked),
             "The shell game needs both kinds of part. Counters multiply up the shuffles, and since a reset "
             "cannot clear them, a memory cell stores where the ball would have had to start.",
             _state_graph(example.automaton, "shell-game"),

@@ -13,45 +13,33 @@ from probes import theme
 from workbench.automata.algebra.analysis import analyse
 from workbench.automata.algebra.holonomy import cascade
 from workbench.automata.automaton import Automaton
+from workbench.automata.chapter import claims
 from workbench.automata.chapter.algebra import CATALOGUE, shell_game
 from workbench.automata.constructions import construct
 from workbench.automata.constructions.gridworld import corridor
 from workbench.automata.loading import load
 from workbench.automata.task import Simulation
-from workbench.findings import Check, Figure, Finding, Section, Table
+from workbench.findings import Figure, Finding, Section, Table
 
-LENGTH, LONGER, SHOWN_LENGTH = 100, 256, 16
+SHORTER, LENGTH, LONGER, SHOWN_LENGTH = (8, 32), 100, 256, 16
 
 
 def constructions_section() -> Section:
     automata = [*map(load, CATALOGUE), shell_game()]
     runs = pd.DataFrame([_trial(a, method, T) for a in automata for method, T in _trials_of(a)])
     scan, compiled, grid = (runs[runs.construction == m] for m in ("scan", "krohn-rhodes", "gridworld"))
-    growth = compiled.groupby("automaton").layers.agg(np.ptp).max()
     reading = _reading(load("S4-all"))
     return Section(
         "Three transformers that are exact by construction",
         (
             "Each is an ordinary transformer with softmax attention and ReLU units, whose weights "
             "are set and not trained. They show what each shortcut looks like, and calibrate the diagnosis.",
-            Finding(
-                "A transformer of logarithmic depth simulates any automaton.",
-                (_exact(scan), Check(f"Layers at length {LENGTH}", scan.layers.max(), "≤", 7, "d")),
-                published="O(log T) layers",
-            ),
-            Finding(
-                "A transformer of constant depth simulates any solvable automaton.",
-                (
-                    _exact(compiled),
-                    Check(f"Layers added from length {LENGTH} to {LONGER}", growth, "≤", 0, "d"),
-                ),
-                published="O(1) layers; existence only",
-            ),
-            Finding(
-                "Two layers simulate a gridworld.",
-                (_exact(grid), Check("Layers", grid.layers.max(), "≤", 2, "d")),
-                published="2 layers",
-            ),
+            f"Each is run on sampled, skewed and constant inputs, {runs.positions.sum():,} positions in all: "
+            f"the scans at lengths T = {', '.join(map(str, SHORTER))} and {LENGTH}, and the others at "
+            f"{LENGTH} and {LONGER}.",
+            claims.logarithmic_depth(scan),
+            claims.constant_depth(compiled),
+            claims.gridworld_depth(grid),
             _sizes(runs[runs.length == LENGTH]),
             _attention(
                 "scan",
@@ -89,7 +77,8 @@ def hard_tokens(automaton: Automaton, length: int) -> Int[Tensor, "batch pos"]:
 
 def _trials_of(automaton: Automaton) -> list[tuple[str, int]]:
     methods = ["krohn-rhodes"] * analyse(automaton).solvable + ["gridworld"] * bool(corridor(automaton))
-    return [("scan", LENGTH), *((method, length) for method in methods for length in (LENGTH, LONGER))]
+    scans = [("scan", length) for length in (*SHORTER, LENGTH)]
+    return scans + [(method, length) for method in methods for length in (LENGTH, LONGER)]
 
 
 @torch.no_grad()
@@ -106,11 +95,6 @@ def _trial(automaton: Automaton, method: str, length: int) -> dict[str, object]:
     }
 
 
-def _exact(runs: pd.DataFrame) -> Check:
-    quantity = f"Errors in {runs.positions.sum():,} positions over {len(runs)} models"
-    return Check(quantity, runs.errors.sum(), "≤", 0, "d")
-
-
 def _sizes(runs: pd.DataFrame) -> Table:
     weights = [f"{n / 1e6:.1f}M" if n >= 1e6 else f"{n / 1e3:.0f}k" for n in runs.weights]
     cells = [f"{layers} layers, {n} weights" for layers, n in zip(runs.layers, weights, strict=True)]
@@ -119,8 +103,7 @@ def _sizes(runs: pd.DataFrame) -> Table:
         table.loc[runs.automaton.unique(), runs.construction.unique()].fillna("–").rename_axis(columns=None)
     )
     caption = (
-        f"At length {LENGTH}. A cascade has the same depth at any length, but its counters grow in width. "
-        "Each model was run on sampled, skewed and constant inputs."
+        f"At length {LENGTH}. A cascade has the same depth at any length, but its counters grow in width."
     )
     return Table("constructions", table.reset_index(), caption)
 
@@ -166,15 +149,5 @@ def _reading(automaton: Automaton) -> tuple[Finding, Figure]:
     own = table[table.layer >= 2 * table.level].score.min()
     title = f"Each level of S4 is read at {own:.0%} from its own layer on"
     theme.style(figure, title, "after layer", "held-out probe accuracy")
-    earlier = table[table.layer < 2 * table.level]
-    checks = (
-        Check("Lowest probe accuracy from a level's own layer on", own, "≥", 0.999),
-        Check(
-            "Largest lead over shuffled labels before it", (earlier.score - earlier.shuffled).max(), "≤", 0.1
-        ),
-    )
     caption = "Linear probes on the whole residual stream, with whole-group tokens. Dotted: shuffled labels."
-    return (
-        Finding("In the compiled transformer, level k's state appears at layer 2k.", checks, ours=True),
-        Figure("levels-by-layer", figure, table, caption),
-    )
+    return claims.levels_appear(table), Figure("levels-by-layer", figure, table, caption)

@@ -6,10 +6,11 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from probes import theme
+from workbench.automata.chapter import claims
 from workbench.automata.chapter.recorded import recorded, scale, trained_length
 from workbench.automata.diagnosis.figures import LEGEND_BELOW, MECHANISM_COLOURS
 from workbench.automata.task import Simulation
-from workbench.findings import Check, Figure, Finding, Section
+from workbench.findings import Figure, Section, Table
 
 # Liu et al.: the best of 20 runs, at length 100 and width 512.
 PUBLISHED = pd.DataFrame.from_dict(
@@ -28,12 +29,6 @@ PUBLISHED = pd.DataFrame.from_dict(
     orient="index",
     columns=[1, 2, 3, 4, 5, 6, 7, 8, 12, 16],
 ).div(100)
-FAMILIES = {
-    "group-free": ["dyck", "grid9"],
-    "commutative": ["C2", "C3", "C2^3"],
-    "other solvable": ["D6", "D8", "Q8"],
-    "non-solvable": ["A5", "S5"],
-}
 
 
 def depth_section() -> Section:
@@ -41,20 +36,6 @@ def depth_section() -> Section:
     best = runs.pivot_table(index="automaton", columns="n_layers", values="accuracy", aggfunc="max")
     best = best.reindex(PUBLISHED.index)
     published = PUBLISHED.reindex(columns=best.columns)
-    found = Finding(
-        "Training finds shortcuts: transformers far shallower than the input is long simulate all ten "
-        "automata.",
-        tuple(
-            Check(f"Hardest {family} automaton, best run", best.loc[names].max(axis=1).min(), "≥", 0.99)
-            for family, names in FAMILIES.items()
-        ),
-        published=f"{PUBLISHED.max(axis=1).min():.1%} or more for each, at some depth up to 16",
-    )
-    agreement = pd.Series(best.to_numpy().ravel()).corr(pd.Series(published.to_numpy().ravel()), "spearman")
-    ordered = Finding(
-        "The more complex the algebra, the more layers training needs.",
-        (Check("Rank correlation of our best accuracies with the paper's", agreement, "≥", 0.7, ".2f"),),
-    )
     common = _common_states(Simulation("S5", trained_length(sweep) // 2))
     data = runs[["automaton", "n_layers", "seed", "accuracy", "mechanism", "spans"]]
     both = pd.DataFrame({"best": best.stack(), "published": published.stack()})
@@ -69,8 +50,16 @@ def depth_section() -> Section:
             "Short inputs make a large group easier than its algebra suggests, if its tokens spread slowly "
             f"over its states. Halfway through, nine inputs to S5 in ten are in {common} "
             "of its 120 states. So a flat solution to S5 here says nothing against the paper's lower bound.",
-            found,
-            ordered,
+            claims.shortcuts_are_found(runs, trained_length(sweep)),
+            claims.algebra_needs_depth(runs),
+            Table(
+                "least-depth",
+                _least_depths(runs),
+                "The least sufficient depth: the fewest layers with which a run reaches 99%. Ours were "
+                f"trained with {', '.join(map(str, best.columns))} layers. Families are small, so one "
+                "automaton can decide their order.",
+                sweep.command,
+            ),
             Figure(
                 "depth",
                 _beside_paper(best, published),
@@ -89,6 +78,21 @@ def depth_section() -> Section:
             ),
         ),
     )
+
+
+def _least_depths(runs: pd.DataFrame) -> pd.DataFrame:
+    published = PUBLISHED.rename_axis(index="automaton", columns="n_layers").stack().rename("accuracy")
+    ours, theirs = claims.least_depths(runs), claims.least_depths(published.reset_index())
+    rows = [
+        (
+            family,
+            ", ".join(f"{name}: {depth:.0f}" for name, depth in ours[names].dropna().items()),
+            f"{ours[names].mean():.2f}",
+            f"{theirs[names].mean():.2f}",
+        )
+        for family, names in claims.FAMILIES.items()
+    ]
+    return pd.DataFrame(rows, columns=["family", "layers", "mean", "the paper's mean"])
 
 
 def _common_states(task: Simulation) -> int:

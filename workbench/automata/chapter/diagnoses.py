@@ -10,6 +10,7 @@ from plotly.subplots import make_subplots
 from torch import nn
 
 from probes import theme
+from workbench.automata.chapter import claims
 from workbench.automata.chapter.recorded import QUESTIONS, recorded
 from workbench.automata.diagnosis import Diagnosis, diagnose
 from workbench.automata.diagnosis.examination import audit
@@ -20,7 +21,7 @@ from workbench.automata.diagnosis.subject import Subject
 from workbench.automata.experiments.calibration import read_calibration
 from workbench.automata.task import Simulation
 from workbench.errors import InputError
-from workbench.findings import Check, Figure, Finding, Listing, Section, Table
+from workbench.findings import Figure, Listing, Section, Table
 from workbench.task import accuracy
 from workbench.training.runs import load_run
 
@@ -76,8 +77,6 @@ def _shipped_audit(name: str) -> dict[str, object]:
 
 def diagnosis_section() -> Section:
     known, command = read_calibration()
-    right = known["diagnosis"] == known["truth"]
-    misnamed = ~right & known["diagnosis"].ne("undetermined")
     found = {name: _shipped(name).found for name in SHIPPED}
     spans = pd.concat(
         [d.parts.assign(run=name) for name, d in found.items() if d.parts["leaps"].notna().any()]
@@ -90,15 +89,7 @@ def diagnosis_section() -> Section:
             "`flat`. If its reach grows with depth, it is a `scan`. If a single middle position decides "
             "all later answers, the model is `sequential`. Before that, its errors show whether it tracks "
             "only a `quotient` of the state.",
-            Finding(
-                "The diagnosis names the mechanism of models in which it is known.",
-                (
-                    Check("Models", len(known), "≥", 40, ".0f"),
-                    Check("Named rightly", right.mean(), "≥", 0.95),
-                    Check("Given a wrong name", misnamed.sum(), "≤", 0, ".0f"),
-                ),
-                ours=True,
-            ),
+            claims.diagnosis_is_right(known),
             Figure(
                 "calibration",
                 _confusion(known),
@@ -137,15 +128,7 @@ def forecast_section() -> Section:
             "A model errs, or nearly errs, where the symbol counts are ones that training rarely met. The "
             "forecast fits that trend on the training distribution and extends it. It never runs the model "
             f"on a shifted input. It does better than expecting no change on {better} of {len(runs)} models.",
-            Finding(
-                "Accuracy under other token probabilities can be forecast from the training distribution.",
-                (
-                    Check("Trained models", len(runs), "≥", 10, ".0f"),
-                    Check("Mean error of the forecast", error, "≤", 0.1),
-                    Check("Its ratio to that of expecting no change", error / unchanged, "<", 1, ".2f"),
-                ),
-                ours=True,
-            ),
+            claims.forecast_is_useful(runs),
             Figure(
                 "forecast-audit",
                 _forecasts(runs, error, unchanged),

@@ -7,6 +7,7 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from probes import theme
+from workbench.automata.chapter import claims
 from workbench.automata.chapter.recorded import (
     COLOURS,
     LENGTH_COLUMNS,
@@ -19,7 +20,7 @@ from workbench.automata.chapter.recorded import (
 from workbench.automata.diagnosis.figures import LEGEND_BELOW, SHARE_AXIS
 from workbench.automata.loading import load
 from workbench.automata.task import Simulation
-from workbench.findings import Check, Figure, Finding, Section, Table
+from workbench.findings import Figure, Section, Table
 from workbench.task import accuracy
 from workbench.training.runs import load_run
 
@@ -32,20 +33,10 @@ _CAPTION = "Dots are seeds and lines are medians. On a longer input, every posit
 
 def brittleness_section() -> Section:
     sweep, runs = recorded("brittleness")
-    medians = runs[runs["automaton"] == "parity"].groupby("case")[_SCORES].median()
+    parity = runs[runs["automaton"] == "parity"]
+    medians = parity.groupby("case")[_SCORES].median()
     ours, recurrent = medians.loc["transformer"], medians.loc["recurrent"]
     skewed = ours[["accuracy_p05", "accuracy_p95"]].mean()
-    finding = Finding(
-        "A shortcut to parity breaks under other token probabilities and on longer inputs. A recurrent "
-        "model holds.",
-        (
-            Check("The transformer's median as trained", ours["accuracy"], "≥", 0.99),
-            Check("Its fall at Pr(1) = 0.05 and 0.95", ours["accuracy"] - skewed, "≥", 0.05),
-            Check("Its fall at twice the length", ours["accuracy"] - ours["accuracy_x2"], "≥", 0.05),
-            Check("The recurrent model's lowest median", recurrent.min(), "≥", 0.99),
-        ),
-        published="about 82% and 85% at Pr(1) = 0.05 and 0.95; the LSTM stays at 100%",
-    )
     title = (
         f"On skewed parity the transformer falls to {skewed:.0%}, and at four times the length to "
         f"{ours['accuracy_x4']:.0%}. The GRU's lowest is {recurrent.min():.1%}"
@@ -54,8 +45,10 @@ def brittleness_section() -> Section:
         "Question 3: brittleness",
         (
             f"{scale(sweep)} The paper trains at length 40, with far wider models. Positions here are "
-            "sinusoidal, since learned ones cannot read a longer input at all.",
-            finding,
+            "sinusoidal, since learned ones cannot read a longer input at all. A fall is from a run's "
+            "accuracy as trained to that under the worst shift of a kind, and the median is over seeds.",
+            claims.shortcuts_break(parity),
+            claims.recurrence_holds(parity),
             Figure(
                 "brittleness",
                 _shift_figure(runs, COLOURS, title),
@@ -75,32 +68,14 @@ def lowest_medians(runs: pd.DataFrame) -> pd.Series:
 def guiding_section() -> Section:
     sweep, runs = recorded("guiding")
     worst = lowest_medians(runs)
-    guided, shipped = runs[runs["case"] == "both"], load_run("parity-scratchpad", Simulation)
+    shipped = load_run("parity-scratchpad", Simulation)
     shifts: list[dict[str, Any]] = [
         {"length": 4 * shipped.task.length},
         {"probabilities": [0.95, 0.05]},
         {"probabilities": [0.05, 0.95]},
     ]
+    usual = accuracy(shipped.model, shipped.task, n=200)
     held = min(accuracy(shipped.model, shipped.task.vary(**shift), n=200) for shift in shifts)
-    finding = Finding(
-        "A scratchpad with a recency bias guides a transformer to the step-by-step solution, which is not "
-        "brittle.",
-        (
-            Check("Lowest median over all shifts, with both", worst["both"], "≥", 0.99),
-            Check("The same with neither", worst["neither"], "<", 0.99),
-            Check(
-                "Runs with both that are diagnosed sequential",
-                guided["mechanism"].eq("sequential").mean(),
-                "≥",
-                1,
-                ".0%",
-            ),
-            Check(
-                "Lowest accuracy of the shipped model, at 4× length and Pr(1) = 0.05, 0.95", held, "≥", 0.99
-            ),
-        ),
-        published="100% at every Pr(1)",
-    )
     names = runs.groupby("case", sort=False)["mechanism"].agg(", ".join)
     table = pd.DataFrame({"lowest median": worst.map("{:.1%}".format), "diagnosis by seed": names})
     title = "The lowest accuracy under any shift is " + ", ".join(
@@ -113,7 +88,10 @@ def guiding_section() -> Section:
             "test time the model writes those itself. The recency bias is ALiBi, in place of sinusoidal "
             "positions. Alone it has a handicap: with no absolute position, a run of equal symbols at the "
             "start cannot be counted.",
-            finding,
+            claims.guidance_works(runs, usual - held),
+            claims.stepwise_models_hold(runs),
+            "With a scratchpad alone the positions are sinusoidal, so a longer input puts the model at "
+            "positions that it was never trained on.",
             Figure(
                 "guiding",
                 _shift_figure(runs.assign(automaton="parity"), GUIDES, title),

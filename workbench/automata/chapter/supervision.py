@@ -5,10 +5,11 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from probes import theme
+from workbench.automata.chapter import claims
 from workbench.automata.chapter.recorded import COLOURS, add_published, add_seeds, recorded, scale
 from workbench.automata.diagnosis.figures import LEGEND_BELOW, SHARE_AXIS
 from workbench.automata.loading import load
-from workbench.findings import Check, Figure, Finding, Section, Table
+from workbench.findings import Figure, Section, Table
 
 # Liu et al.: the median accuracy on S5, by the probability that a label is shown.
 PUBLISHED = {1: 0.99, 1 / 2: 0.98, 1 / 4: 0.88, 1 / 8: 0.13, 1 / 16: 0.07}
@@ -26,8 +27,6 @@ def supervision_section() -> Section:
     medians = sparse.pivot_table(
         index="label_probability", columns="model", values="accuracy", aggfunc="median"
     )
-    fewest, drop = medians.iloc[0], medians["transformer"].iloc[-1] - medians["transformer"].iloc[0]
-    where = f"from all labels to 1 in {1 / medians.index[0]:.0f}"
     seeds = indirect.groupby(["label", "model"], sort=False)["accuracy"].agg(
         lambda a: ", ".join(f"{x:.1%}" for x in a)
     )
@@ -36,30 +35,18 @@ def supervision_section() -> Section:
         (
             f"{scale(sweep)} The paper uses S5 at length 100 where this uses {sparse['automaton'].iloc[0]}, "
             "and an LSTM where this uses a GRU. Runs with fewer labels get no more steps.",
-            Finding(
-                "A transformer learns from labels that are only a function of the state.",
-                tuple(Check(f"Best run on {label}", value, "≥", 0.99) for label, value in best.items()),
-                published="99.7% or more on each",
-            ),
+            claims.indirect_labels_suffice(best),
             Table(
                 "indirect-labels",
                 seeds.unstack(sort=False).reset_index(),
                 "Each seed's accuracy.",
                 sweep.command,
             ),
-            Finding(
-                "Sparse labels hurt a transformer, and not a recurrent model.",
-                (
-                    Check(f"Fall in the transformer's median, {where}", drop, "≥", 0.1),
-                    Check(
-                        "The recurrent model's median with the fewest labels", fewest["recurrent"], "≥", 0.99
-                    ),
-                ),
-                published="from 99% to 7%; the LSTM stays at 100%",
-            ),
+            claims.sparse_labels_hurt(medians),
+            claims.recurrence_needs_few_labels(medians),
             Figure(
                 "sparse-labels",
-                _sparse_figure(sparse, fewest),
+                _sparse_figure(sparse, medians.iloc[0]),
                 sparse[["model", "automaton", "label_probability", "seed", "accuracy", "mechanism"]],
                 "Dots are seeds and lines are medians. Scoring uses every position.",
                 sweep.command,
