@@ -26,6 +26,7 @@ _ITEM = r"""-?\d+(?:\.\d+)?|'[^'\s]+'|"[^"\s]+\""""
 _ITEMS = rf"(?:{_ITEM})(?:(?:, ?| )(?:{_ITEM}))*,?"
 _LIST = re.compile(rf"\[ ?{_ITEMS}\]|\({_ITEMS}\)|(?:{_ITEM})(?:, (?:{_ITEM}))*")
 _ROUNDED = re.compile(r"\d([.,]\d+)?[eE]\+\d\d+")
+_IN_THOUSANDS = re.compile(r"[1-9]\d{0,2}([ ,.']\d{3})*|0")
 
 
 class ExampleTable(Settings):
@@ -101,12 +102,21 @@ def _table(header: list[str], body: list[Row], unit: str) -> ExampleTable:
                 raise InputError(f"{unit} {line} has the split {text!r:.40}: write train or test")
             if _ROUNDED.fullmatch(text):
                 raise InputError(f"{unit} {line} has {text!r:.40}, a rounded number: save the column as text")
-        table[role] = [_SPLITS[text.lower()] for text in texts] if role == "split" else _unlisted(texts)
+            if re.search(r"[\x00-\x1f]", text):
+                raise InputError(f"{unit} {line} has a control character in {text!r:.40}: delete it")
+        table[role] = [_SPLITS[text.lower()] for text in texts] if role == "split" else _unformatted(texts)
     return ExampleTable(**table)
 
 
-def _unlisted(texts: list[str]) -> list[str]:
-    """Pandas saves a column of lists as `[1, 2]` or `[1 2]`, whose punctuation is no token."""
+def _unformatted(texts: list[str]) -> list[str]:
+    """Pandas saves whole numbers as `12.0`, and lists as `[1, 2]` or `[1 2]`. Those signs are no tokens."""
+    if all(re.fullmatch(r"-?\d+\.0", text) for text in texts):
+        return [text.removesuffix(".0") for text in texts]
+    grouped = [text for text in texts if not text.isdecimal()]
+    if 0 < len(grouped) < len(texts) and all(map(_IN_THOUSANDS.fullmatch, texts)):
+        raise InputError(
+            f"{grouped[0]!r:.40} may be one number or several: write no thousands separator, or lists like [1, 234]"
+        )
     if not (all(map(_LIST.fullmatch, texts)) and any(" " in text for text in texts)):
         return texts
     items = (re.findall(_ITEM, text) for text in texts)

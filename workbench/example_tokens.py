@@ -1,6 +1,7 @@
 """From a data set's text to its tokens, classes and targets."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -61,7 +62,8 @@ def _class_names(outputs: Iterable[str]) -> Names:
     names = _in_order(set(outputs))
     spellings: dict[str, str] = {}
     for name in names:
-        other = spellings.setdefault(re.sub(r"[.,]0+$", "", name.lower() if len(name) > 1 else name), name)
+        plain = unicodedata.normalize("NFKC", name.lower() if len(name) > 1 else name)
+        other = spellings.setdefault(re.sub(r"(?<=\w)[.,]0*$", "", plain), name)
         if other != name:
             raise InputError(
                 f"the outputs {other!r} and {name!r} look alike: spell them one way, or give classes"
