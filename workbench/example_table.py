@@ -115,7 +115,7 @@ def _unformatted(texts: list[str]) -> list[str]:
     grouped = [text for text in texts if not text.isdecimal()]
     if 0 < len(grouped) < len(texts) and all(map(_IN_THOUSANDS.fullmatch, texts)):
         raise InputError(
-            f"{grouped[0]!r:.40} may be one number or several: write no thousands separator, or lists like [1, 234]"
+            f"{grouped[0]!r:.40} may be one number or several: write it as 1234, or as a list, [1, 234]"
         )
     if not (all(map(_LIST.fullmatch, texts)) and any(" " in text for text in texts)):
         return texts

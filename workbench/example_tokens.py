@@ -1,7 +1,6 @@
 """From a data set's text to its tokens, classes and targets."""
 
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Literal
 
 from workbench.errors import InputError, unknown
 from workbench.example_table import ExampleTable
+from workbench.input_files import look_alikes
 from workbench.task import UNSCORED
 
 Answer = Literal["class", "labels", "continuation"]
@@ -60,14 +60,8 @@ def _names_in(texts: Iterable[str], by_words: bool) -> Names:
 def _class_names(outputs: Iterable[str]) -> Names:
     """Each distinct output is a class, unless two look like spellings of one."""
     names = _in_order(set(outputs))
-    spellings: dict[str, str] = {}
-    for name in names:
-        plain = unicodedata.normalize("NFKC", name.lower() if len(name) > 1 else name)
-        other = spellings.setdefault(re.sub(r"(?<=\w)[.,]0*$", "", plain), name)
-        if other != name:
-            raise InputError(
-                f"the outputs {other!r} and {name!r} look alike: spell them one way, or give classes"
-            )
+    for one, other in look_alikes(names):
+        raise InputError(f"the outputs {one!r} and {other!r} look alike: spell them one way, or give classes")
     return names
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import sys
+from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any, ClassVar, Self
@@ -11,6 +12,7 @@ from jaxtyping import Bool, Float, Int
 from pydantic import Field, field_validator
 from torch import Tensor, nn
 
+from probes.hooks.running import evaluating
 from workbench.errors import InputError
 from workbench.example_table import ExampleTable, Split, cell_text, read_table
 from workbench.example_tokens import SEPARATOR, Answer, NumberedRows, Numbers, infer, numbered, split_cell
@@ -138,23 +140,28 @@ class Examples(Task):
     ) -> tuple[Float[Tensor, "batch out classes"], Tensor | float]:
         if self.answer_kind == "continuation" and _says_causal(model) is False:
             raise InputError(_LEAK)
-        return super().forward(model, batch)
+        logits, penalty = super().forward(model, batch)
+        if self.answer_kind == "class" and logits.shape[1:-1] in ((), (1,)):
+            # A classifier gives one answer a sequence, which stands wherever the target does.
+            logits = logits.reshape(len(batch), 1, -1).expand(-1, batch.tokens.shape[1], -1)
+        return logits, penalty
 
     def answer(self, model: nn.Module, batch: Batch) -> Int[Tensor, "batch out"]:
-        if self.answer_kind == "continuation" and not _says_causal(model):
-            # Changing what follows the input must not move the first answer's logits.
-            scored = batch.targets != UNSCORED
-            later = scored.cumsum(1) > scored.long()
-            changed = batch.tokens.where(~later, (batch.tokens + 1) % len(self.vocab))
-            before, after = (
-                self.forward(model, Batch(tokens, batch.targets, batch.latents, batch.mask))[0][
-                    scored & ~later
-                ]
-                for tokens in (batch.tokens, changed)
-            )
-            if not torch.allclose(before, after, rtol=1e-3, atol=1e-3, equal_nan=True):
-                raise InputError(_LEAK)
+        if self.answer_kind == "continuation" and not _says_causal(model) and self._peeks(model, batch):
+            raise InputError(_LEAK)
         return super().answer(model, batch)
+
+    def _peeks(self, model: nn.Module, batch: Batch) -> bool:
+        """Whether the first answer's logits move when the tokens after the input change."""
+        scored = batch.targets != UNSCORED
+        later = scored.cumsum(1) > scored.long()
+        changed = replace(batch, tokens=batch.tokens.where(~later, (batch.tokens + 1) % len(self.vocab)))
+        with evaluating(model):
+            before, after = (self.forward(model, each)[0] for each in (batch, changed))
+        if before.shape[:-1] != scored.shape:
+            return False
+        moved = ~torch.isclose(before, after, rtol=1e-3, atol=1e-3, equal_nan=True).all(-1)
+        return bool((moved & scored & ~later).any())
 
     def _rows(self) -> NumberedRows:
         return numbered(self.data, self.answer_kind, self.vocab, self.classes)
@@ -220,6 +227,3 @@ def _padded(sequences: list[tuple[Numbers, Numbers]], width: int) -> Batch:
 
 def _says_causal(model: nn.Module) -> bool | None:
     return getattr(getattr(model, "cfg", None), "causal", None)
-
-
-TASK = Examples

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -41,6 +41,15 @@ def read_input(path: Path, max_bytes: int, parse: Callable[[bytes], Parsed]) -> 
 def as_seen(text: str) -> str:
     """One spelling for text that looks the same: composed accents, plain spaces and nothing invisible."""
     return unicodedata.normalize("NFC", ODD_SPACE.sub(" ", _INVISIBLE.sub("", text)))
+
+
+def look_alikes(names: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Pairs that may be two spellings of one name, such as `open` and `Open.`, or `1` and `1.0`."""
+    first: dict[str, str] = {}
+    for name in names:
+        plain = unicodedata.normalize("NFKC", name.lower() if len(name) > 1 else name)
+        if (other := first.setdefault(re.sub(r"(?<=\w)(\.0*|,0+)$", "", plain), name)) != name:
+            yield other, name
 
 
 def csv_rows(content: bytes, is_header: Callable[[list[str]], bool]) -> list[Row]:

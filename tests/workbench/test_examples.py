@@ -10,7 +10,6 @@ from torch import nn
 import workbench as wb
 from workbench import example_table, example_tokens
 from workbench.examples import Examples
-from workbench.training.runs import load_run
 
 SUMS = [(f"{a} + {b}", str((a + b) % 12)) for a in range(12) for b in range(12)]
 BITS = ["".join(bits) for n in range(1, 6) for bits in itertools.product("01", repeat=n)]
@@ -71,6 +70,16 @@ def test_a_class_stands_at_each_rows_last_token():
     assert (task.answer_kind, task.vocab, task.classes) == ("class", ("0", "1"), ("even", "odd"))
     for tokens, answers in spelled(task, task.sample(40, device="cpu")):
         assert answers == {len(tokens) - 1: task.classes[tokens.count("1") % 2]}
+
+
+def test_a_classifier_with_one_output_is_scored():
+    class Parity(nn.Module):
+        def forward(self, tokens, mask):
+            return nn.functional.one_hot((tokens * mask).sum(1) % 2, 2).float()
+
+    rows = frame([(s, s.count("1") % 2) for s in BITS])
+    assert wb.accuracy(Parity(), Examples(rows), n=50) == 1
+    assert wb.accuracy(Parity(), Examples(rows, classes=[1, 0]), n=50) == 0
 
 
 def test_labels_stand_at_every_token_and_a_causal_model_is_the_default_only_where_it_can_work():
@@ -235,6 +244,6 @@ def test_a_run_learns_its_rows_and_reloads_without_the_file(tmp_path):
     with pytest.raises(wb.InputError, match="another run"):
         wb.train(changed, model, recipe, out=tmp_path / "run", progress=False)
     (tmp_path / "data.csv").unlink()
-    run = load_run(tmp_path / "run", Examples)
+    run = wb.load(tmp_path / "run")
     assert run.task == task
     assert wb.accuracy(run.model, run.task) == trained.record.accuracy > 0.9

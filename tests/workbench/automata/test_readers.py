@@ -268,6 +268,7 @@ BAD_FILES = [
     ("csv", "state,a\np,q\n", "'q', and that state has no row"),
     ("csv", LONG + "open,,shut\n", "line 6 has no symbol"),
     ("csv", "state,start,stop\n0,1,0\n1,1,0\n", "a symbol or a flag"),
+    ("csv", LONG.replace("coin,open", "coin,Open", 1), "'open' and 'Open' look alike"),
     ("csv", "", "no table"),
     ("csv", LONG.encode("utf-16"), "not UTF-8"),
     ("csv", "x" * 2_000_001, "larger than the limit"),

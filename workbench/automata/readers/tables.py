@@ -5,7 +5,7 @@ import re
 from workbench.automata.readers.edges import require_finite
 from workbench.automata.readers.sketch import Sketch, split_list, symbol_or_empty
 from workbench.errors import InputError
-from workbench.input_files import Row, csv_rows, row_width
+from workbench.input_files import Row, csv_rows, look_alikes, row_width
 
 # Headers are compared without case, punctuation or the word "state".
 _ROLES = {
@@ -131,6 +131,12 @@ def _read_long(header: list[str], body: list[Row]) -> Sketch:
         for target in _targets(cell, sketch):
             target = _add_state(sketch, target, {})
             sketch.moves += [(source, symbol_or_empty(symbol), target) for symbol in symbols]
+    left, entered = ({move[end] for move in sketch.moves} for end in (0, 2))
+    for one, other in look_alikes(sketch.states):
+        if not {one, other} <= left & entered:
+            raise InputError(
+                f"the states {one!r} and {other!r} look alike: spell them one way, or rename one"
+            )
     return sketch
 
 
