@@ -1,24 +1,33 @@
 """Capture activations from any torch model."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
 from jaxtyping import Bool
 from torch import Tensor, nn
 
-from probes.hooks.positions import Positions, along, as_index, follows_the_input, take
+from probes.hooks.positions import Positions, along, feed_at
 from probes.hooks.recording import Recorder
-from probes.hooks.running import Feed, Inputs, as_tensor, batches, device_of, evaluating, with_progress
+from probes.hooks.running import Feed, Inputs, batches, device_of, evaluating, moved, with_progress
 from probes.hooks.sites import Site, find_sites
-from probes.storage.fingerprint import fingerprint
-from probes.storage.store import Store
+from probes.linear.padding import ORIGINS
+from probes.selection import Selection
+from probes.storage.fingerprint import digest_of, fingerprint
+from probes.storage.mapped import release
+from probes.storage.reach import reachable
+from probes.storage.store import Part, Store
+
+_CHECKED_ROWS = 4
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Activations(Mapping[str, Tensor]):
-    """A mapping from site to tensor, batch first, with the mask and tokens of the positions kept."""
+    """A mapping from site to tensor, batch first, with the mask and tokens of the positions kept.
+
+    These are the decoder's if every site with positions is in one, and else the input's.
+    """
 
     tensors: Mapping[str, Tensor]
     mask: Bool[Tensor, "batch ..."] | None = None
@@ -67,41 +76,71 @@ def capture(
         mask: true at real tokens. The model gets it as `attention_mask`, `src_key_padding_mask` or
             `mask`, if it takes one of those. Activations at padding are zero.
         positions: the positions to keep: a slice, a list, or a `[batch, k]` tensor. An int or a
-            `[batch, 1]` tensor keeps one; the int also drops the axis. With a mask, negative
+            `[batch, 1]` tensor keeps one; the int also drops the axis. A flat tensor with an index for
+            each sequence is refused as ambiguous. With a mask, negative
             numbers (not slices) count back from each sequence's last real token.
         dtype: the type to store, if not the model's.
         device: where to keep the result, if not with the model. Beyond the store's budget the
             tensors are memory-mapped files.
         store: a `Store`, True for the default one, or False to compute afresh and keep nothing.
+            An entry is served only if its checksum holds, the model's attributes and code are as they
+            were, and a few sequences that are run again give exactly what they gave.
         key: names the code and settings of a model that has no known config, so that it can be cached.
         progress: False to show no progress bar.
     """
     found = find_sites(model, sites)
     feed = Feed.of(inputs, mask)
-    selection = _Selection(positions, feed)
+    selection = Selection(positions, feed)
     target = device_of(model) if device is None else torch.device(device)
     keeper = store if isinstance(store, Store) else Store()
 
-    tensors, digest = None, None
+    stream = functools.partial(_stream, model, feed, found, selection, dtype)
+    slices = _unambiguous(batches(model, feed, batch_size), found, feed)
+
+    tensors, digest, seal = None, None, ""
     if store is not False:
         request = [feed.main, feed.mask, feed.keywords, [site.name for site in found], positions, dtype]
         digest = fingerprint(model, request, key)
-        tensors = keeper.read(digest, target) if digest else None
-    from_store = tensors is not None
-    if tensors is None:
-        slices = _unambiguous(batches(model, feed, batch_size), found, feed)
-        with evaluating(model):
-            stream = _stream(model, feed, found, selection, dtype, with_progress(slices, "capture", progress))
-            tensors = keeper.collect(stream, len(feed), target, digest, type(model).__name__)
+    with evaluating(model):
+        if digest:
+            seal = _seal(model, stream, len(feed))
+            tensors = keeper.read(digest, target, seal, lambda old: _agree(old, stream(slices), slices))
+        from_store = tensors is not None
+        if tensors is None:
+            parts = stream(with_progress(slices, "capture", progress))
+            tensors = keeper.collect(parts, len(feed), target, digest, type(model).__name__, seal)
 
-    everything = slice(None)
-    is_tokens = feed.main.ndim == 2 and not feed.main.is_floating_point()
-    return Activations(
-        tensors,
-        mask=None if feed.mask is None else selection.take(feed.mask, 1, everything),
-        tokens=selection.take(feed.main, 1, everything) if is_tokens else None,
-        from_store=from_store,
-    )
+    feeds = {site: selection.feeds[site] for site in tensors}
+    origins = {id(own): selection.origin(own) for own in feeds.values()}
+    for site, own in feeds.items():
+        ORIGINS[tensors[site]] = origins[id(own)]
+    known = [own for own in feeds.values() if own is not None]
+    shown = feed if not known or any(own is feed for own in known) else known[0]
+    return Activations(tensors, *selection.origin(shown), from_store=from_store)
+
+
+def _seal(model: nn.Module, stream: Callable[[list[slice]], Iterator[Part]], n_rows: int) -> str:
+    """A digest of what a key cannot see.
+
+    The model's state shows a change that touches few sequences, and the rerun one that hides in a library.
+    """
+    state = digest_of(list(reachable(model)))
+    rows = torch.linspace(0, n_rows - 1, _CHECKED_ROWS, dtype=torch.float64).long().unique().tolist()
+    return digest_of([state, *map(digest_of, stream([slice(row, row + 1) for row in rows]))])
+
+
+def _agree(stored: Part, parts: Iterator[Part], slices: list[slice]) -> bool:
+    for rows, part in zip(slices, parts, strict=True):
+        if list(part) != list(stored):
+            return False
+        for site, fresh in part.items():
+            old = stored[site][rows]
+            if (old.shape, old.dtype) != (fresh.shape, fresh.dtype) or not old.allclose(
+                fresh.cpu(), atol=1e-6
+            ):
+                return False
+            release(stored[site])
+    return True
 
 
 def _unambiguous(slices: list[slice], sites: list[Site], feed: Feed) -> list[slice]:
@@ -116,7 +155,7 @@ def _stream(
     model: nn.Module,
     feed: Feed,
     sites: list[Site],
-    selection: "_Selection",
+    selection: Selection,
     dtype: torch.dtype | None,
     slices: Iterable[slice],
 ) -> Iterator[dict[str, Tensor]]:
@@ -127,13 +166,16 @@ def _stream(
         recorded = recorder(part)
         for site in recorder.sites:
             activation, axis = recorded[site.name], site.position_axis
-            aligned = follows_the_input(model, site, activation, feed)
-            if part.mask is not None and aligned:
-                activation = activation.where(along(part.mask.to(activation.device), activation, axis), 0)
+            if site.name not in selection.feeds:
+                selection.feeds[site.name] = feed_at(model, site, activation, feed)
+            own = selection.feeds[site.name]
+            if own is not None and own.mask is not None:
+                real = moved(own.mask[rows], activation.device)
+                activation = activation.where(along(real, activation, axis), 0)
             if selection.positions is not None:
                 if activation.ndim <= max(axis, 2):
                     raise ValueError(f"site {site.name!r} has no positions to choose from")
-                activation = selection.take(activation, axis, rows, aligned)
+                activation = selection.take(activation, axis, rows, own)
             recorded[site.name] = activation = activation.to(dtype or activation.dtype)
             # A maximum carries NaN along, and can wait on the device until the end.
             peak = activation.amax()
@@ -142,21 +184,3 @@ def _stream(
     for name, peak in peaks.items():
         if not peak.is_meta and (peak.isnan() or peak == torch.inf):
             raise ValueError(f"the activations at {name!r} hold NaN or overflow {peak.dtype}")
-
-
-class _Selection:
-    """The positions to keep."""
-
-    def __init__(self, positions: Positions, feed: Feed) -> None:
-        self.positions = positions
-        # Sites may differ in length, which is known only once they have fired.
-        self._index = functools.cache(functools.partial(as_index, positions, feed))
-
-    def take(self, values: Tensor, axis: int, rows: slice, aligned: bool = True) -> Tensor:
-        if self.positions is None:
-            return values
-        index = self._index(values.shape[axis], aligned)
-        if isinstance(self.positions, slice):
-            return values[(slice(None),) * axis + (self.positions,)]
-        taken = take(values, index[rows], axis)
-        return taken if as_tensor(self.positions, "positions").ndim else taken.squeeze(axis)

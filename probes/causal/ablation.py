@@ -14,6 +14,7 @@ from probes.hooks.positions import Positions
 from probes.hooks.running import Feed, Inputs, batches, evaluating
 from probes.hooks.sites import beside_pattern, layer_labels, pattern_sites
 from probes.precision import widened
+from probes.selection import require_unambiguous
 
 
 class _Replacement:
@@ -94,6 +95,7 @@ def ablate(
         metric: "accuracy", "loss", or `metric(logits, targets)` giving one number per sequence.
     """
     feed = Feed.beside(model, inputs, mask)
+    require_unambiguous(positions, feed)
     with evaluating(model):
         editor = Editor(model, sites, feed)
         regions = {site: editor.region(site, positions, heads, feed) for site in editor.sites}
@@ -121,6 +123,7 @@ def ablate_heads(
     `sites` are by default every layer's `z`. The other arguments are those of `ablate`.
     """
     feed = Feed.beside(model, inputs, mask)
+    require_unambiguous(positions, feed)
     with evaluating(model):
         editor = Editor(model, sites or [beside_pattern(name, "z") for name in pattern_sites(model)], feed)
         heads = {

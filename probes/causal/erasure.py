@@ -15,7 +15,9 @@ from probes.causal.subspaces import control_seeds, random_subspace, shift_within
 from probes.hooks.positions import Positions
 from probes.hooks.running import Feed, Inputs, batches, evaluating
 from probes.linear import data
+from probes.linear.padding import origin_of, refuse_unmarked
 from probes.precision import precise, widened
+from probes.selection import require_unambiguous
 
 with warnings.catch_warnings():
     # concept-erasure scripts a helper that is not used here, and torch deprecates scripting.
@@ -30,10 +32,15 @@ def fit_eraser(
 
     Shapes and labels are those of `linear_probe`. The eraser's rank is `len(eraser.proj_right)`.
     """
-    activations = data.as_activations(activations, "the activations")
-    grid, device = activations.shape[:2], activations.device
-    usable = torch.ones(grid, dtype=torch.bool) if mask is None else data.per_token(mask, grid, "the mask")
-    rows, concept = _concept(*_labelled(labels, usable.to(device, torch.bool)))
+    origin, activations = origin_of(activations), data.as_activations(activations, "the activations")
+    usable = torch.ones(activations.shape[:2], dtype=torch.bool, device=activations.device)
+    for given in (mask, origin and origin.mask):
+        if given is not None:
+            usable &= data.per_token(given, usable.shape, "the mask").to(usable)
+    labels, chosen = _labelled(labels, usable)
+    if origin is None and mask is None:
+        refuse_unmarked(activations, chosen, "the activations")
+    rows, concept = _concept(labels, chosen)
     pieces = data.read_rows(activations, rows, concept.width)
     return _fit(((x, concept.train[place]) for place, x in pieces), concept)
 
@@ -107,6 +114,7 @@ def erase(
     `effect["random"]`, takes a random subspace of the same rank to its mean. See `ablate` for the rest.
     """
     feed = Feed.beside(model, inputs, mask)
+    require_unambiguous(positions, feed)
     with evaluating(model):
         editor = Editor(model, site, feed)
         site = editor.only_site()

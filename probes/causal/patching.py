@@ -28,6 +28,7 @@ from probes.hooks.running import (
     with_progress,
 )
 from probes.result import Result, error_bars
+from probes.selection import require_unambiguous
 
 _STEPS = {"position": "patched position", "prefix": "end of the patched prefix", "head": "head", "layer": ""}
 _DIFFERENCE = "logit difference"
@@ -49,6 +50,7 @@ def patch(
     `positions` are indices, a slice, or booleans `[batch, pos]`; all by default.
     """
     feed, donor = paired(model, base, source, mask)
+    require_unambiguous(positions, feed)
     with evaluating(model):
         editor = Editor(model, sites, feed)
         regions = {site: editor.region(site, positions, heads, feed) for site in editor.sites}
@@ -207,7 +209,9 @@ def _plan(
         raise ValueError(f"the sites differ in their number of {'heads' if by == 'head' else 'positions'}")
     size = 1 if by == "layer" else sizes.pop()
     steps, along_positions = list(range(size)), by in ("position", "prefix")
-    if along_positions and positions is not None:
+    if not along_positions:
+        require_unambiguous(positions, feed)
+    elif positions is not None:
         marked = editor.positions(next(iter(editor.sites)), positions, Feed(feed.main, None, {}))
         steps = marked.any(0).nonzero()[:, 0].tolist()
         if (

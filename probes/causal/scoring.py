@@ -84,10 +84,13 @@ class _Outputs:
         example = editor.run(feed[:1], {}) if callable(metric) else class_logits(model, feed, has_targets)
         if example.ndim < 3:
             return cls(example, None, False)
-        grid = (len(feed), example.shape[1])
-        follows = grid[1] == feed.length and "decoder_input_ids" not in feed.keywords
-        mask = feed.mask if follows else feed.keywords.get("decoder_attention_mask")
-        return cls(example, example.new_ones(grid).bool() if mask is None else mask.bool(), follows)
+        # A hooked decoder answers a prompt of its own, which may happen to be as long as the input.
+        prompted = hasattr(model, "hook_dict") and hasattr(model, "decoder")
+        own = feed.decoder or (None if prompted and not getattr(model, "decodes_in_step", False) else feed)
+        if own is not None and own.length != example.shape[1]:
+            own = None
+        real = example.new_ones(len(feed), example.shape[1], dtype=torch.bool)
+        return cls(example, real if own is None or own.mask is None else own.mask, own is feed)
 
     def index(self, output: Positions, feed: Feed) -> Tensor:
         """Each sequence's chosen outputs, `[batch, k]`."""

@@ -12,6 +12,7 @@ from probes.causal.interventions import Change, Editor, paired
 from probes.causal.scoring import Metric, Output, Scoring, targets_of
 from probes.hooks.positions import Positions
 from probes.hooks.running import Feed, Inputs, as_tensor, evaluating
+from probes.selection import require_unambiguous
 
 
 def random_subspace(rank: int, width: int, seed: int = 0) -> Float[Tensor, "rank width"]:
@@ -75,6 +76,7 @@ def swap_subspace(
     `effect["intact"]`. See `ablate` for the rest.
     """
     feed, donor = paired(model, base, source, mask)
+    require_unambiguous(positions, feed)
     with evaluating(model):
         editor = Editor(model, site, feed)
         site = editor.only_site()
@@ -125,6 +127,7 @@ def steer(
     their size. `targets` are the answers expected after the edit. See `ablate` for the rest.
     """
     feed = Feed.beside(model, inputs, mask)
+    require_unambiguous(positions, feed)
     with evaluating(model):
         editor = Editor(model, site, feed)
         site = editor.only_site()

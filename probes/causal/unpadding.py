@@ -7,7 +7,7 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from probes.causal.interventions import Editor
-from probes.hooks.positions import along, take
+from probes.hooks.positions import along, feed_at, take
 from probes.hooks.running import Feed
 
 
@@ -22,10 +22,9 @@ class Layout:
     def of(cls, editor: Editor, site: str, feed: Feed) -> "Layout":
         example, masks = editor.examples[site], {1: editor.positions(site, None, feed)}
         if editor.sites[site].is_attention:
-            if example.shape[3] == example.shape[1]:
-                masks[3] = masks[1]
-            elif feed.mask is not None and example.shape[3] == feed.length:
-                masks[3] = feed.mask
+            keys = feed_at(editor.model, editor.sites[site], example.movedim(1, 2), feed, keys=True)
+            if keys is not None and keys.mask is not None:
+                masks[3] = keys.mask
         ones = torch.ones_like(editor.region(site, None, None, feed))
         return cls({axis: mask for axis, mask in masks.items() if not mask.all()}, ones)
 

@@ -1,6 +1,6 @@
 """What a probe sees: labelled rows, split by sequence, read from the activations piece by piece."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -44,8 +44,9 @@ def per_token(values: Any, grid: torch.Size, name: str, *, vectors: bool = False
 
 def labelled(labels: Tensor, usable: Bool[Tensor, "sequence pos"]) -> Bool[Tensor, "sequence pos"]:
     """The usable tokens whose label is not -100; `usable` itself if no label is negative."""
-    can_be_ignored = labels.dtype.is_signed and not labels.is_floating_point()
-    return usable & (labels != IGNORE) if can_be_ignored and labels.min() < 0 else usable
+    if not labels.dtype.is_signed or labels.min() >= 0:
+        return usable
+    return usable & (labels != IGNORE).reshape(*usable.shape, -1).all(2)
 
 
 def held_out_sequences(n_sequences: int, held_out: float | Tensor, seed: int) -> Bool[Tensor, " sequence"]:
@@ -88,14 +89,21 @@ def read_rows(
         yield slice(start, start + len(index)), widened(piece)
 
 
+def counted(pieces: Iterable[Int[Tensor, " row"]], size: int) -> tuple[Tensor, Tensor]:
+    """The sorted values below `size` that occur, and how often each does."""
+    if size <= 2**16:
+        counts = torch.stack([piece.bincount(minlength=size) for piece in pieces]).sum(0)
+        return counts.nonzero()[:, 0], counts[counts > 0]
+    found = [piece.unique(return_counts=True) for piece in pieces]
+    values, counts = (torch.cat(column) for column in zip(*found, strict=True))
+    values, place = values.unique(return_inverse=True)
+    return values, torch.zeros_like(values).index_add_(0, place, counts)
+
+
 def distinct(values: Int[Tensor, " row"]) -> Int[Tensor, " value"]:
     """The sorted values that occur."""
     low, high = int(values.min()), int(values.max())
-    pieces = values.split(LABEL_PIECE)
-    if high - low < 2**16:
-        counts = [(piece.long() - low).bincount(minlength=high - low + 1) for piece in pieces]
-        return torch.stack(counts).sum(0).nonzero()[:, 0] + low
-    return torch.cat([piece.long().unique() for piece in pieces]).unique()
+    return counted((piece.long() - low for piece in values.split(LABEL_PIECE)), high - low + 1)[0] + low
 
 
 def encode(values: Tensor, rows: Int[Tensor, " row"], classes: Int[Tensor, " value"]) -> Int[Tensor, " row"]:

@@ -1,6 +1,7 @@
 """Ridge and logistic fits with scikit-learn's objectives, streamed over the rows on their own device."""
 
 import itertools
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -28,7 +29,10 @@ class Fit:
 
 @dataclass(frozen=True)
 class _Moments:
-    """Centred sums of products, in double precision, with each feature divided by its `scale`."""
+    """Centred sums of products, in double precision, with each feature divided by its `scale`.
+
+    `variance` is the median over the features that vary, which a few huge ones do not move.
+    """
 
     mean: Float[Tensor, " features"]
     scale: Float[Tensor, " features"]
@@ -36,6 +40,7 @@ class _Moments:
     eigenvectors: Float[Tensor, "features features"]
     cross: Float[Tensor, "features output"]
     target_mean: Float[Tensor, " output"]
+    variance: float
 
 
 def fit(
@@ -44,16 +49,24 @@ def fit(
     targets: Sequence[Target],
     *,
     method: str,
-    alpha: float,
+    alpha: float | None,
     standardize: bool = False,
     name: str = "the activations",
 ) -> list[Fit]:
     """Fit every target on the same rows. Regression targets always get ridge."""
     if method not in METHODS:
         raise ValueError(f"method must be 'ridge' or 'logistic', not {method!r}")
-    if not 0 < alpha < float("inf"):
+    if alpha is not None and not 0 < alpha < float("inf"):
         raise ValueError(f"alpha must be positive, not {alpha}")
     moments = _moments(activations, rows, targets, standardize, name)
+    if alpha is None:
+        alpha = moments.variance
+    elif moments.variance < min(0.01, 10 * alpha / len(rows)):
+        warnings.warn(
+            f"{name} are so small (variance {moments.variance:.1g}) that alpha={alpha:g} shrinks the probe "
+            "towards a constant; pass standardize=True or a smaller alpha",
+            stacklevel=2,
+        )
     # One Gram matrix serves every target.
     vectors = moments.eigenvectors
     weight = (
@@ -98,10 +111,10 @@ def _moments(
         raise ValueError(f"{name} hold NaN or infinite values")
     gram -= x_sum.outer(x_sum) / len(rows)
     cross = cross.T - x_sum.outer(y_sum) / len(rows)
-    scale = torch.ones_like(x_sum)
-    if standardize:
-        deviation = (gram.diagonal().clamp(min=0) / len(rows)).sqrt()
-        scale = deviation.where(deviation > 10 * torch.finfo(shift.dtype).eps * precise(shift).abs(), 1)
+    deviation, rounding = (gram.diagonal().clamp(min=0) / len(rows)).sqrt(), 10 * torch.finfo(shift.dtype).eps
+    varies = deviation > rounding * precise(shift).abs()
+    scale = deviation.where(varies, 1) if standardize else torch.ones_like(x_sum)
+    typical = (deviation / scale)[varies & (deviation > rounding * deviation.max())]
     eigenvalues, eigenvectors = torch.linalg.eigh(gram / scale.outer(scale))
     offsets = [
         precise(target.train[0]) if target.classes is None else gram.new_zeros(target.width)
@@ -114,6 +127,7 @@ def _moments(
         eigenvectors=eigenvectors,
         cross=cross / scale[:, None],
         target_mean=torch.cat(offsets) + y_sum / len(rows),
+        variance=float(typical.median()) ** 2 if len(typical) else 1.0,
     )
 
 

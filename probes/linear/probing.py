@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -9,10 +10,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from probes.hooks.positions import take
 from probes.intervals import Estimate
 from probes.linear import data
 from probes.linear.data import Target
 from probes.linear.fits import fit
+from probes.linear.padding import Origin, is_one_run, origin_of, refuse_unmarked
 from probes.linear.results import Probe, ProbeTable
 from probes.linear.scores import score_fits, score_lookup
 
@@ -25,7 +28,7 @@ def linear_probe(
     tokens: Tensor | None = None,
     untrained: Tensor | None = None,
     method: str = "ridge",
-    alpha: float = 1.0,
+    alpha: float | None = None,
     standardize: bool = False,
     regression: bool | None = None,
     held_out: float | Tensor = 0.25,
@@ -36,14 +39,15 @@ def linear_probe(
 
     Args:
         activations: `[sequence, pos, features]` or `[sequence, features]`, on any device or memory-mapped.
-        labels: `[sequence, pos]` or `[sequence]`. Integers are classes, and -100 is left out.
-            Floats, which may have one more axis, make it a regression.
-        mask: true at the tokens to use.
+        labels: `[sequence, pos]` or `[sequence]`. Integers are classes. Floats, which may have one
+            more axis, make it a regression. In both, -100 is left out.
+        mask: true at the tokens to use. The padding of a tensor from `capture` is left out anyway.
         tokens: the input tokens, which add the token-only control.
         untrained: the same site's activations in `untrained_copy(model)`, which add that control.
         method: "ridge" takes one pass over the data. "logistic" takes many, and is the better
             classifier where three or more classes lie along a line.
         alpha: the L2 penalty, as in scikit-learn's `Ridge`; for logistic probes it is 1 / C.
+            By default the features' median variance, so that their scale does not matter.
         standardize: penalise as if every feature had unit variance.
         regression: True to regress on integer labels.
         held_out: the fraction of sequences to score on, or a boolean for each sequence.
@@ -76,7 +80,7 @@ def probe_all(
     untrained: Mapping[str, Tensor] | None = None,
     by_position: bool = False,
     method: str = "ridge",
-    alpha: float = 1.0,
+    alpha: float | None = None,
     standardize: bool = False,
     regression: bool | None = None,
     held_out: float | Tensor = 0.25,
@@ -85,8 +89,8 @@ def probe_all(
 ) -> ProbeTable:
     """Probe every site for every label, on one split. The result's `.table` is a tidy DataFrame.
 
-    The result of `capture` brings its own padding mask and tokens. With `by_position`, each position
-    gets a probe of its own. The other arguments are those of `linear_probe`.
+    The result of `capture` brings each site's padding mask and tokens. With `by_position`, each position,
+    counted from a sequence's first real token, gets a probe of its own. See `linear_probe` for the rest.
     """
     if not (isinstance(activations, Mapping) and activations and isinstance(labels, Mapping) and labels):
         raise ValueError("probe_all needs a non-empty mapping of sites and one of labels, each by name")
@@ -102,12 +106,7 @@ def probe_all(
             site: _on_grid(untrained[site], first, _named("untrained activations", site)) for site in sites
         }
 
-    usable = torch.ones(grid, dtype=torch.bool, device=device)
-    for given in (mask, _brought(activations, "mask", grid)):
-        if given is not None:
-            usable &= data.per_token(given, grid, "the mask").bool().to(device)
-    tokens = _brought(activations, "tokens", grid) if tokens is None else tokens
-    tokens = None if tokens is None else data.per_token(tokens, grid, "the tokens").to(device)
+    mask = None if mask is None else data.per_token(mask, grid, "the mask").bool().to(device)
     checked = {
         label: data.per_token(values, grid, _named("labels", label), vectors=True).to(device)
         for label, values in labels.items()
@@ -116,24 +115,48 @@ def probe_all(
     options = {"method": method, "alpha": alpha, "standardize": standardize}
 
     found: dict[tuple, Probe] = {}
-    for valid, group in _sharing_rows(checked, usable):
-        whole = _Problem.of(group, valid, is_test, regression)
-        whole.require_variety()
-        for position in range(grid[1]) if by_position else [None]:
-            problem, at = whole, slice(None)
-            if position is not None:
-                at = slice(position, position + 1)
-                if not ((valid[:, at] & is_test).any() and (valid[:, at] & ~is_test).any()):
-                    continue
-                column = {label: values[:, at] for label, values in group.items()}
-                problem = _Problem.of(column, valid[:, at], is_test, regression)
-            baselines = problem.baselines(None if tokens is None else tokens[:, at])
-            decoys = [target.shuffled(seed) for target in problem.targets.values()] if shuffled else []
-            for site, x in sites.items():
-                copy = copies[site][:, at] if copies else None
-                for label, probe in problem.solve(site, x[:, at], copy, decoys, baselines, options):
-                    found[(site, label) if position is None else (site, label, position)] = probe
+    for origin, own in _by_origin(activations, grid):
+        real = torch.ones(grid, dtype=torch.bool, device=device)
+        if origin and origin.mask is not None:
+            real = origin.mask.reshape(grid).bool().to(device)
+        known = origin.tokens if origin and tokens is None else tokens
+        known = None if known is None else data.per_token(known, grid, "the tokens").to(device)
+        usable = real if mask is None else real & mask
+        starts = (
+            (real if origin and origin.mask is not None else _if_padding(usable))
+            .byte()
+            .argmax(1, keepdim=True)
+        )
+        for valid, group in _sharing_rows(checked, usable):
+            if origin is None and mask is None:
+                for site in own:
+                    refuse_unmarked(sites[site], valid, _named("activations", site))
+            whole = _Problem.of(group, valid, is_test, regression)
+            whole.require_variety()
+            for position in range(grid[1]) if by_position else [None]:
+                problem, at = whole, partial(_at, starts, position)
+                if position is not None:
+                    here = at(valid) & (starts + position < grid[1])
+                    if not ((here & is_test).any() and (here & ~is_test).any()):
+                        continue
+                    column = {label: at(values) for label, values in group.items()}
+                    problem = _Problem.of(column, here, is_test, regression)
+                baselines = problem.baselines(None if known is None else at(known), starts[:, 0])
+                decoys = [target.shuffled(seed) for target in problem.targets.values()] if shuffled else []
+                for site in own:
+                    x, copy = at(sites[site]), at(copies[site]) if copies else None
+                    for label, probe in problem.solve(site, x, copy, decoys, baselines, options):
+                        found[(site, label) if position is None else (site, label, position)] = probe
     return _tabulate(found, list(sites), list(labels))
+
+
+def _if_padding(mask: Tensor) -> Tensor:
+    """A mask that leaves out only the sequences' ends; any other picks tokens, and moves no position."""
+    return mask if is_one_run(mask) else torch.ones_like(mask)
+
+
+def _at(starts: Tensor, position: int | None, values: Tensor) -> Tensor:
+    return values if position is None else take(values, (starts + position).clamp(max=values.shape[1] - 1))
 
 
 def _named(what: str, name: str) -> str:
@@ -149,10 +172,19 @@ def _on_grid(activations: Tensor, first: Tensor, name: str) -> Tensor:
     return activations.to(first.device)
 
 
-def _brought(activations: Mapping[str, Tensor], name: str, grid: torch.Size) -> Tensor | None:
-    """The mask or tokens that came with a capture, unless its sites have positions of their own."""
-    values = getattr(activations, name, None)
-    return values if values is not None and values.numel() == grid.numel() else None
+def _by_origin(activations: Mapping[str, Tensor], grid: torch.Size) -> list[tuple[Origin | None, list[str]]]:
+    """Group the sites by the mask and tokens that came with them: a decoder's are not its encoder's."""
+    groups: dict[tuple, tuple[Origin | None, list[str]]] = {}
+    for site, x in activations.items():
+        origin = origin_of(x)
+        if hasattr(activations, "tokens"):
+            origin = origin or Origin(getattr(activations, "mask", None), activations.tokens)
+        elif origin:
+            origin = Origin(origin.mask, None)
+        if origin:
+            origin = Origin(*(x if x is not None and x.numel() == grid.numel() else None for x in origin))
+        groups.setdefault(tuple(map(id, origin or ())), (origin, []))[1].append(site)
+    return list(groups.values())
 
 
 def _sharing_rows(labels: dict[str, Tensor], usable: Tensor) -> list[tuple[Tensor, dict[str, Tensor]]]:
@@ -198,15 +230,18 @@ class _Problem:
                 what = "value" if target.classes is None else f"class ({int(target.classes[0])})"
                 raise ValueError(f"{_named('labels', label)} have only one {what} on the training sequences")
 
-    def baselines(self, tokens: Tensor | None) -> dict[str, dict[str, Estimate]]:
+    def baselines(self, tokens: Tensor | None, starts: Tensor) -> dict[str, dict[str, Estimate]]:
         """The controls that need no activations, for each label."""
         keys: dict[str, tuple[Any, int]] = {"majority": (torch.zeros_like, 1)}
         if tokens is not None:
             flat = tokens.flatten()
             vocabulary = data.distinct(flat)
             keys["token_only"] = (lambda rows: data.encode(flat, rows, vocabulary), len(vocabulary))
-        if self.grid[1] > 1:
-            keys["position_only"] = (lambda rows: rows % self.grid[1], self.grid[1])
+        if (length := self.grid[1]) > 1:
+            keys["position_only"] = (
+                lambda rows: rows % length - starts.index_select(0, rows // length),
+                length,
+            )
         return {
             label: {
                 name: score_lookup(*key, self.train, self.test, target, self.grid)

@@ -1,6 +1,6 @@
 """Score fits on the held-out rows, and score the controls that see no activations at all."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
@@ -81,20 +81,33 @@ def score_lookup(
 
     A key that no training row has gets the guess for all rows together.
     """
-    table = torch.zeros(n_keys, target.width, device=train.device)
-    counts = table.new_zeros(n_keys)
-    for rows, values in zip(train.split(data.LABEL_PIECE), target.train.split(data.LABEL_PIECE), strict=True):
-        keys = key_of(rows).long()
-        if target.classes is None:
-            table += torch.zeros_like(table).index_add_(0, keys, (values - target.train[0]).float())
-            counts += keys.bincount(minlength=n_keys)
-        else:
-            table += (keys * target.width + values).bincount(minlength=table.numel()).view_as(table)
-            counts = table.sum(1)
-    means = torch.where(counts[:, None] > 0, table / counts[:, None], table.sum(0) / len(train))
-    guesses = means + target.train[0] if target.classes is None else means.argmax(1)
+    labels = zip(train.split(data.LABEL_PIECE), target.train.split(data.LABEL_PIECE), strict=True)
+    pieces = ((key_of(rows).long(), values) for rows, values in labels)
+    guesses = (_means if target.classes is None else _commonest)(pieces, n_keys, target)
     tally = _Tally(target, grid[0])
     for start in range(0, len(test), data.LABEL_PIECE):
         place = slice(start, start + data.LABEL_PIECE)
         tally.add(place, (test[place] // grid[1]).long(), guesses.index_select(0, key_of(test[place])))
     return tally.estimate()
+
+
+def _means(
+    pieces: Iterable[tuple[Tensor, Tensor]], n_keys: int, target: Target
+) -> Float[Tensor, "key output"]:
+    origin = target.train[0]
+    sums, counts = origin.new_zeros(n_keys, target.width), origin.new_zeros(n_keys, 1)
+    for keys, values in pieces:
+        sums += torch.zeros_like(sums).index_add_(0, keys, values - origin)
+        counts += keys.bincount(minlength=n_keys)[:, None]
+    return origin + torch.where(counts > 0, sums / counts, sums.sum(0) / counts.sum())
+
+
+def _commonest(pieces: Iterable[tuple[Tensor, Tensor]], n_keys: int, target: Target) -> Int[Tensor, " key"]:
+    """Counts only the pairs that occur: a table of all would be vocabulary × classes."""
+    width = target.width
+    pairs, counts = data.counted((keys * width + values for keys, values in pieces), n_keys * width)
+    keys, classes = pairs // width, pairs % width
+    overall = counts.new_zeros(width).index_add_(0, classes, counts).argmax()
+    # One number ranks by count, and then prefers the lower class.
+    best = counts.new_zeros(n_keys).scatter_reduce_(0, keys, counts * width + (width - 1 - classes), "amax")
+    return torch.where(best > 0, width - 1 - best % width, overall)

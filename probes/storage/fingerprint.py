@@ -1,4 +1,4 @@
-"""A digest of everything that decides a capture, or None where that cannot be known."""
+"""The key of a capture in the store, or None where a model cannot have one."""
 
 import dataclasses
 import enum
@@ -18,10 +18,10 @@ from torch import Tensor, nn
 from probes.hooks.running import all_modules, device_of
 
 _PACKAGES = ("interpretability-workbench", "torch", "transformer-lens", "transformers")
-_PLAIN = (bool, int, float, str, bytes, type(None), slice, range, enum.Enum, torch.dtype, torch.device)
+PLAIN = (bool, int, float, str, bytes, type(None), slice, range, enum.Enum, torch.dtype, torch.device)
 _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
 # These change from call to call without changing what the model computes.
-_BOOKKEEPING = {"training", "context_level", "is_caching", "name"}
+BOOKKEEPING = {"training", "context_level", "is_caching", "name"}
 
 
 def fingerprint(model: nn.Module, request: Any, key: str | None = None) -> str | None:
@@ -37,9 +37,13 @@ def fingerprint(model: nn.Module, request: Any, key: str | None = None) -> str |
         return None
     device = device_of(model).type
     precision = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-    digest = hashlib.sha256()
     states = [_state(module) for module in {id(module): module for module in modules}.values()]
-    for piece in _pieces([_versions(), key, config, sources, states, device, precision, request], {}):
+    return digest_of([_versions(), key, config, sources, states, device, precision, request])
+
+
+def digest_of(value: Any) -> str:
+    digest = hashlib.sha256()
+    for piece in _pieces(value, {}):
         digest.update(piece)
     return digest.hexdigest()[:40]
 
@@ -60,9 +64,9 @@ def _state(module: nn.Module) -> list[Any]:
         name: value
         for name, value in vars(module).items()
         if not name.startswith("_")
-        and name not in _BOOKKEEPING
+        and name not in BOOKKEEPING
         and (
-            isinstance(value, (*_PLAIN, *_FUNCTIONS, functools.partial, tuple, Tensor))
+            isinstance(value, (*PLAIN, *_FUNCTIONS, functools.partial, tuple, Tensor))
             or hasattr(value, "model_dump")
         )
     }
@@ -120,7 +124,7 @@ def _pieces(value: Any, seen: dict[int, int]) -> Iterator[bytes | memoryview]:
             return
         seen[id(value)] = len(seen)
         yield f"{value.dtype}{list(value.shape)};".encode()
-        dense = value.detach().to_dense().cpu().contiguous()
+        dense = torch.empty(0) if value.is_meta else value.detach().to_dense().cpu().contiguous()
         yield dense.view(-1).view(torch.uint8).numpy().data if dense.numel() else b""
     elif isinstance(value, np.ndarray):
         yield f"{value.dtype}{value.shape};".encode() + value.tobytes()

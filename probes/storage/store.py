@@ -1,7 +1,8 @@
 """Where captured activations are kept: in memory within a budget, and in files for next time or beyond it.
 
 An entry is a folder of raw arrays and a manifest. It is written under a temporary name and renamed
-when it is complete, so a reader sees all of it or nothing.
+when it is complete, so a reader sees all of it or nothing. The manifest holds each file's checksum, and
+the `seal` that the capture gave it; version 1 had neither.
 """
 
 import itertools
@@ -12,7 +13,8 @@ import re
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,7 +28,7 @@ from torch import Tensor
 
 from probes.storage.mapped import map_tensor
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MANIFEST = "manifest.json"
 # Every write looks at every entry.
 _MAX_ENTRIES = 1000
@@ -62,7 +64,7 @@ class Store:
         object.__setattr__(self, "folder", Path(folder).expanduser())
 
     def entries(self) -> pd.DataFrame:
-        """What the store holds, the most recently used first."""
+        """What the store holds, the most recently used first. Entries that cannot open are left out."""
         rows = []
         for used, size, entry in self._by_last_use():
             if manifest := _read_manifest(entry):
@@ -74,18 +76,30 @@ class Store:
         """Delete every entry. Tensors that were already returned stay valid."""
         self._evict(down_to=0)
 
-    def read(self, digest: str, device: torch.device) -> Part | None:
-        """The entry for a digest, or None if it is missing, damaged or in another format."""
-        entry = self.folder / digest
+    def read(
+        self, digest: str, device: torch.device, seal: str = "", confirm: Callable[[Part], bool] | None = None
+    ) -> Part | None:
+        """The entry for a digest, or None if it is missing, damaged, differently sealed or in a newer format.
+
+        A version 1 entry is served only if `confirm` accepts its values, and is then brought up to date.
+        """
+        entry, tensors, checksums = self.folder / digest, {}, []
+        manifest = _read_manifest(entry)
+        if manifest is None or manifest.get("seal", seal) != seal:
+            return None
         try:
-            manifest = _read_manifest(entry)
-            if manifest is None:
-                return None
-            tensors = {}
             for number, (site, (shape, dtype)) in enumerate(manifest["sites"].items()):
                 with (entry / f"{number}.bin").open("rb") as file:
+                    checksums.append(_checksum(file))
                     tensors[site] = map_tensor(file, shape, getattr(torch, dtype))
-        except (OSError, ValueError, RuntimeError, TypeError, AttributeError):
+        except (OSError, ValueError, RuntimeError):
+            return None
+        current = _manifest(manifest["model"], manifest["sites"], checksums, seal)
+        if manifest["format_version"] == 1 and confirm and confirm(tensors):
+            # A reader that meets half a manifest only computes the entry again.
+            with suppress(OSError):
+                (entry / _MANIFEST).write_text(json.dumps(current), encoding="utf-8")
+        elif manifest != current:
             return None
         with suppress(OSError):
             os.utime(entry)
@@ -94,7 +108,13 @@ class Store:
         return {site: tensor.to(device, copy=True) for site, tensor in tensors.items()}
 
     def collect(
-        self, parts: Iterator[Part], n_rows: int, device: torch.device, digest: str | None, model: str
+        self,
+        parts: Iterator[Part],
+        n_rows: int,
+        device: torch.device,
+        digest: str | None,
+        model: str,
+        seal: str = "",
     ) -> Part:
         """Join batches of activations, and keep them under `digest` if there is one and they fit the cap."""
         first = next(parts)
@@ -107,11 +127,11 @@ class Store:
             tensors = _in_memory(checked, layout, device)
             # The result is already at hand: a full or read-only disk costs only the caching.
             if digest:
-                with suppress(OSError), self._new_entry(digest, layout, size, model) as files:
+                with suppress(OSError), self._new_entry(digest, layout, size, model, seal) as files:
                     _write([tensors], files)
             return tensors
         try:
-            with self._new_entry(digest, layout, size, model) as files:
+            with self._new_entry(digest, layout, size, model, seal) as files:
                 _write(checked, files)
                 return {site: map_tensor(files[site], *layout[site]) for site in layout}
         except OSError as error:
@@ -123,7 +143,7 @@ class Store:
 
     @contextmanager
     def _new_entry(
-        self, digest: str | None, layout: dict[str, Any], size: int, model: str
+        self, digest: str | None, layout: dict[str, Any], size: int, model: str, seal: str
     ) -> Iterator[dict[str, BinaryIO]]:
         self.folder.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
@@ -140,11 +160,13 @@ class Store:
             partial.mkdir()
             with ExitStack() as files:
                 paths = {site: partial / f"{number}.bin" for number, site in enumerate(layout)}
-                yield {site: files.enter_context(path.open("w+b")) for site, path in paths.items()}
+                opened = {site: files.enter_context(path.open("w+b")) for site, path in paths.items()}
+                yield dict(opened)
+                checksums = [_checksum(file) for file in opened.values()]
             sites = {
                 site: (shape, str(dtype).removeprefix("torch.")) for site, (shape, dtype) in layout.items()
             }
-            manifest = {"format_version": FORMAT_VERSION, "model": model, "sites": sites}
+            manifest = _manifest(model, sites, checksums, seal)
             (partial / _MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
             # An entry that is there by now is damaged, or another writer's copy of the same values.
             self._discard(self.folder / digest)
@@ -182,10 +204,35 @@ class Store:
             shutil.rmtree(entry.rename(self.folder / f"partial-{uuid.uuid4().hex}"))
 
 
+def _manifest(model: str, sites: dict[str, Any], checksums: list[int], seal: str) -> dict[str, Any]:
+    """One checksum covers the files' and the names and shapes that they are read with."""
+    checksum = zlib.crc32(json.dumps([sites, checksums]).encode())
+    return {
+        "format_version": FORMAT_VERSION,
+        "model": model,
+        "sites": sites,
+        "checksum": checksum,
+        "seal": seal,
+    }
+
+
+def _checksum(file: BinaryIO) -> int:
+    file.seek(0)
+    checksum = 0
+    while piece := file.read(2**20):
+        checksum = zlib.crc32(piece, checksum)
+    return checksum
+
+
 def _read_manifest(entry: Path) -> dict[str, Any] | None:
-    with suppress(OSError, ValueError, KeyError, TypeError):
+    """An entry's manifest, if it is in a known format and its files have the sizes that it states."""
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         manifest = json.loads((entry / _MANIFEST).read_text(encoding="utf-8"))
-        if manifest["format_version"] == FORMAT_VERSION and manifest["sites"] and "model" in manifest:
+        sizes = [
+            math.prod(shape) * getattr(torch, kind).itemsize for shape, kind in manifest["sites"].values()
+        ]
+        whole = sizes and all((entry / f"{n}.bin").stat().st_size == size for n, size in enumerate(sizes))
+        if whole and manifest["format_version"] in (1, FORMAT_VERSION) and "model" in manifest:
             return manifest
     return None
 

@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
+from probes.linear.padding import origin_of
 from probes.tensor_product.comparison import SchemeComparison
 from probes.tensor_product.representation import TensorProduct
 from probes.tensor_product.schemes import SCHEMES, Roles, given_roles, scheme_for
@@ -80,6 +81,8 @@ class _Data:
     """Vectors as rows, each with the sequence or prefix that it stands for."""
 
     def __init__(self, vectors: Tensor, fillers: Symbols, mask: Tensor | None) -> None:
+        if mask is None and isinstance(fillers, Tensor | np.ndarray) and (origin := origin_of(vectors)):
+            mask = origin.mask if origin.mask is not None and origin.mask.shape == fillers.shape else None
         vectors = torch.as_tensor(vectors).detach()
         self.sequences = numbered(fillers, "filler", mask)
         present = self.sequences.present

@@ -87,6 +87,18 @@ def test_each_sequence_can_have_its_own_positions(transformer, tokens):
     assert_close(found, model(tokens, stop_at_layer=1)[torch.arange(10)[:, None], index])
 
 
+def test_one_index_for_each_sequence_is_refused_as_ambiguous(transformer, tokens):
+    model, index = transformer(), tokens[:, 0] % 6
+    for positions in (index, index.numpy(), index.tolist()):
+        for call in (capture, probes.ablate):
+            with pytest.raises(ValueError, match=r"ambiguous.*positions\[:, None\]"):
+                call(model, tokens, SITE, positions=positions)
+    assert_close(
+        capture(model, tokens[:2], SITE, positions=[0, 3])[SITE],
+        model(tokens[:2], stop_at_layer=1)[:, [0, 3]],
+    )
+
+
 @pytest.mark.parametrize("n_sequences", [1, 6, 10])
 def test_time_major_modules_come_out_batch_first(tokens, n_sequences):
     model, tokens = TimeMajor(), tokens[:n_sequences]

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from sklearn.linear_model import LogisticRegression, Ridge, RidgeClassifier
@@ -10,6 +11,8 @@ from torch.testing import assert_close
 
 import probes
 from probes import intervals
+from probes.linear.data import Target
+from probes.linear.scores import score_lookup
 
 TEST = torch.arange(120) % 4 == 0
 
@@ -150,6 +153,105 @@ def test_a_capture_brings_its_mask_and_tokens(transformer):
     probe = probes.probe_all(acts, {"token": tokens})["hook_embed", "token"]
     assert probe.classes.tolist() == [1, 2, 3, 4, 5, 6]
     assert probe.accuracy == probe.controls["token_only"] == 1
+
+
+def noise_with_padding():
+    """A capture of noise, and labels that are 0 on the padding, which is 40% of the tokens."""
+    mask = torch.arange(20) < torch.randint(4, 21, (120, 1))
+    model = torch.nn.Sequential(torch.nn.Identity())
+    x = probes.capture(model, 3 + torch.randn(120, 20, 12), "0", mask=mask)["0"]
+    return x, torch.randint(4, (120, 20)) * mask, mask
+
+
+def test_one_sites_tensor_brings_its_padding():
+    x, labels, mask = noise_with_padding()
+    probe = probes.linear_probe(x, labels)
+    assert probe.accuracy == pytest.approx(0.25, abs=0.07)
+    assert probe.estimates == probes.linear_probe(x.clone(), labels, mask=mask).estimates
+    assert_close(probes.fit_eraser(x, labels).bias, x[mask].mean(0))
+
+
+def test_a_copy_that_has_lost_its_mask_is_refused():
+    x, labels, mask = noise_with_padding()
+    for call in (probes.linear_probe, probes.fit_eraser):
+        with pytest.raises(ValueError, match="as padding is; pass mask="):
+            call(x.flip(1)[:100].numpy(), labels[:100])
+    assert probes.linear_probe(x.clone(), labels.where(mask, -100)).accuracy < 0.32
+    unpadded = probes.capture(torch.nn.Sequential(torch.nn.Identity()), x, "0")["0"]
+    assert probes.linear_probe(unpadded[:, 1:], mask[:, 1:]).accuracy == 1
+    scattered = torch.rand(120, 20) < 0.5
+    assert probes.linear_probe(scattered[..., None] * torch.ones(12), scattered).accuracy == 1
+
+
+@pytest.mark.parametrize("by_position", [False, True])
+def test_positions_count_from_the_first_real_token(by_position):
+    x, _, mask = noise_with_padding()
+    right = x, (torch.arange(20) + (torch.rand(120, 20) < 0.2)) % 2, mask
+    left = [
+        torch.stack([row.roll(int((~m).sum()), 0) for row, m in zip(v, mask, strict=True)]) for v in right
+    ]
+    tables = [
+        probes.probe_all({"a": x}, {"y": y}, mask=m, by_position=by_position).table
+        for x, y, m in (right, left)
+    ]
+    pd.testing.assert_frame_equal(*tables)
+    assert by_position or tables[1].position_only[0] > 0.7
+
+
+def test_a_decoders_sites_bring_the_decoders_mask_and_tokens():
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    config = T5Config(vocab_size=7, d_model=16, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
+    model, (read, written) = T5ForConditionalGeneration(config), torch.randint(7, (2, 120, 6))
+    masks = torch.arange(6) < torch.randint(2, 7, (2, 120, 1))
+    inputs = {"input_ids": read, "attention_mask": masks[0]}
+    inputs |= {"decoder_input_ids": written, "decoder_attention_mask": masks[1]}
+    sites = ["encoder.block.0", "decoder.block.0"]
+    alone = probes.capture(model, inputs, sites[1], positions=-1)
+    assert alone.tokens.equal(written[range(120), masks[1].sum(1) - 1]) and alone.mask.all()
+    found = probes.probe_all(probes.capture(model, inputs, sites), {"read": read, "written": written})
+    for site, label, mask in zip(sites, ("read", "written"), masks, strict=True):
+        probe = found[site, label]
+        assert probe.controls["token_only"] == 1 and probe.n_train + probe.n_test == mask.sum()
+    assert found[sites[1], "read"].controls["token_only"] < 0.3
+
+
+@pytest.mark.parametrize("width", [(), (2,)])
+def test_float_labels_of_minus_100_are_left_out(width):
+    x, keep = torch.randn(120, 20, 6), torch.rand(120, 20) < 0.7
+    y = x @ torch.randn(6, *width)
+    y[~keep] = -100
+    probe = probes.linear_probe(x, y)
+    assert probe.r2 > 0.999 and probe.n_train + probe.n_test == keep.sum()
+
+
+@pytest.mark.parametrize("method", ["regression", "ridge", "logistic"])
+@pytest.mark.parametrize("scale", [1e-6, 1e-2, 1e4])
+def test_the_scale_of_the_activations_does_not_matter(method, scale):
+    x, y = planted()
+    y, options = (x[..., 5], {}) if method == "regression" else (y, {"method": method})
+    usual, scaled = (probes.linear_probe(x * factor, y, **options) for factor in (1, scale))
+    assert_close(scaled.outputs(x * scale), usual.outputs(x), atol=1e-4, rtol=0)
+    assert usual.score > (0.999 if method == "regression" else 0.6)
+
+
+def test_a_huge_feature_does_not_drown_the_others_and_a_fixed_penalty_warns():
+    x = torch.randn(120, 20, 12)
+    assert probes.linear_probe(x * torch.tensor([1e4] + [1] * 11), x[..., 5]).r2 > 0.999
+    with pytest.warns(UserWarning, match="alpha=1 shrinks the probe"):
+        assert probes.linear_probe(x * 0.01, x[..., 5], alpha=1).r2 < 0.5
+    with pytest.warns(UserWarning, match="standardize=True"):
+        probes.ProbeRegressor().fit(x[:, 0] * 0.01, x[:, 0, 5])
+
+
+def test_the_token_control_needs_no_table_of_every_token_and_class():
+    # Such a table would take 40 GB. Each token has its usual label twice in training, and another once.
+    tokens = torch.arange(200_000).expand(4, -1)
+    labels = (tokens % 50_000).clone()
+    labels[0] = labels[0].roll(1)
+    train, test = torch.arange(800_000).split(600_000)
+    target = Target.of(labels, train, test, "labels", regression=False)
+    assert score_lookup(lambda rows: rows % 200_000, 200_000, train, test, target, tokens.shape).value == 1
 
 
 def test_probes_by_position_find_where_the_label_is():

@@ -2,22 +2,29 @@ import errno
 import json
 import multiprocessing
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import threading
+import types
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
+import psutil
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
 import probes
+from probes.hooks import recording
 from probes.storage import fingerprint
 from probes.storage import store as store_module
-from probes.storage.mapped import is_mapped
+from probes.storage.mapped import is_mapped, map_tensor
+from workbench.commands import cache
 
 SITE = "blocks.1.hook_resid_post"
 CPU, DIGEST, VALUES = torch.device("cpu"), "a" * 40, torch.arange(24.0).view(6, 4)
@@ -28,12 +35,13 @@ def store(tmp_path):
     return probes.Store(tmp_path / "store")
 
 
-def test_a_repeated_capture_does_not_run_the_model(subject, tokens, store, monkeypatch):
-    site = subject.stream.format(1)
+def test_a_repeated_capture_runs_only_a_few_sequences(subject, tokens, store, monkeypatch):
+    site, forward, sizes = subject.stream.format(1), recording.forward, []
     first = probes.capture(subject.model, tokens, site, store=store)
     subject.logits(tokens[:2, :3])
-    monkeypatch.setattr("probes.hooks.recording.forward", lambda *_: pytest.fail("the model ran"))
+    monkeypatch.setattr(recording, "forward", lambda m, feed: sizes.append(len(feed)) or forward(m, feed))
     second = probes.capture(subject.model, tokens.clone(), site, store=store, batch_size=3)
+    assert sum(sizes) == 4
     assert (first.from_store, second.from_store) == (False, True)
     assert_close(second[site], first[site], atol=0, rtol=0)
 
@@ -70,6 +78,70 @@ def test_nothing_stale_is_served(transformer, tokens, store, monkeypatch):
         assert_close(dict(second), dict(probes.capture(**usual | change, store=False)))
     monkeypatch.setattr(fingerprint, "_versions", lambda: ["next"])
     assert not probes.capture(**usual, store=store).from_store
+
+
+GAINS, SETTINGS = [1.0], types.ModuleType("settings")
+SETTINGS.gain = 1.0
+
+
+def boost(default=1.0):
+    return default * GAINS[0] * SETTINGS.gain
+
+
+class Rare(nn.Module):
+    """Everything here acts on token 6 alone."""
+
+    shared = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.listed, self.named, self.array, self._private = [1.0], {"a": {"b": 1.0}}, np.ones(1), 1.0
+        self.chosen, self.options, self.series = {1}, types.SimpleNamespace(gain=1.0), pd.Series([1.0])
+        self.outside = [nn.Linear(1, 1).requires_grad_(False)]
+
+    def gain(self):
+        own = self.listed[0] * self.named["a"]["b"] * self.array[0] * self._private * max(self.chosen)
+        return own * self.options.gain * self.series[0] * float(self.outside[0].bias) * self.shared * boost()
+
+    def forward(self, tokens):
+        return torch.where(tokens == 6, self.gain(), 1.0)[..., None]
+
+
+CHANGES = {
+    "list": lambda m, patch: m.listed.insert(0, 2.0),
+    "dict": lambda m, patch: m.named["a"].update(b=2.0),
+    "array": lambda m, patch: m.array.fill(2),
+    "set": lambda m, patch: m.chosen.add(2),
+    "private": lambda m, patch: setattr(m, "_private", 2.0),
+    "object": lambda m, patch: setattr(m.options, "gain", 2.0),
+    "library's object": lambda m, patch: m.series.update(pd.Series([2.0])),
+    "unregistered module": lambda m, patch: m.outside[0].bias.add_(1),
+    "class": lambda m, patch: patch.setattr(Rare, "shared", 2.0),
+    "method": lambda m, patch: patch.setattr(Rare, "gain", lambda self: 2.0),
+    "forward": lambda m, patch: patch.setattr(Rare, "forward", lambda self, x: 1.0 + (x == 6)[..., None]),
+    "function": lambda m, patch: patch.setitem(globals(), "boost", lambda: 2.0),
+    "default": lambda m, patch: patch.setattr(boost, "__defaults__", (2.0,)),
+    "global": lambda m, patch: patch.setitem(globals(), "GAINS", [2.0]),
+    "module's member": lambda m, patch: patch.setattr(SETTINGS, "gain", 2.0),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_that_reaches_one_sequence_is_noticed(store, monkeypatch, change):
+    model, tokens = nn.Sequential(Rare()), torch.zeros(100, 3, dtype=torch.long)
+    tokens[41, 1] = 6
+    before = [probes.capture(model, tokens, "0", store=store, key="rare") for _ in range(2)][1]
+    CHANGES[change](model[0], monkeypatch)
+    after = probes.capture(model, tokens, "0", store=store, key="rare")["0"]
+    assert before.from_store and after.equal(model(tokens))
+    assert (after != before["0"]).sum() == 1
+
+
+def test_a_change_inside_a_library_is_noticed(tokens, store, monkeypatch):
+    model = nn.Sequential(nn.Embedding(7, 3), nn.GELU())
+    probes.capture(model, tokens, "1", store=store, key="gelu")
+    monkeypatch.setattr(nn.functional, "gelu", lambda x, approximate: x)
+    assert probes.capture(model, tokens, "1", store=store, key="gelu")["1"].equal(model[0](tokens))
 
 
 def test_an_unknown_model_is_cached_only_under_a_key(tokens, store):
@@ -164,25 +236,77 @@ def test_the_default_folder_follows_the_variable(tmp_path, monkeypatch):
     assert probes.Store().folder == tmp_path
 
 
-@pytest.mark.parametrize(
-    ("file", "damage"),
-    [
-        ("0.bin", lambda content: content[:-4]),
-        ("0.bin", lambda content: b""),
-        ("manifest.json", lambda content: content[:20]),
-        ("manifest.json", lambda content: b"[]"),
-        ("manifest.json", lambda content: json.dumps(json.loads(content) | {"format_version": 99}).encode()),
-    ],
-)
-def test_a_damaged_or_newer_entry_is_computed_again(transformer, tokens, store, file, damage):
-    model = transformer()
-    probes.capture(model, tokens, SITE, store=store)
-    (path,) = store.folder.glob(f"*/{file}")
-    path.write_bytes(damage(path.read_bytes()))
-    for expected in (False, True):
-        found = probes.capture(model, tokens, SITE, store=store)
-        assert found.from_store == expected
-        assert_close(found[SITE], model(tokens, stop_at_layer=2))
+DAMAGE = {
+    "emptied": lambda content: b"",
+    "truncated": lambda content: content[: len(content) // 2],
+    "zeroed": lambda content: bytes(len(content)),
+    "zeroed in part": lambda content: content[:70] + bytes(8) + content[78:],
+}
+
+
+def rewritten(**fields):
+    return lambda content: json.dumps(json.loads(content) | fields).encode()
+
+
+@pytest.mark.parametrize("budget", [0, 1e9])
+def test_a_damaged_or_newer_entry_is_computed_again(
+    transformer, tokens, tmp_path, monkeypatch, capsys, budget
+):
+    monkeypatch.setenv("PROBES_CACHE", str(tmp_path))
+    model, store, sites = transformer(), probes.Store(budget=budget), ["hook_embed", SITE]
+    expected = {"hook_embed": model.W_E[tokens], SITE: model(tokens, stop_at_layer=2)}
+    probes.capture(model, tokens, sites, store=store)
+    files = sorted(tmp_path.glob("*/*"))
+    assert [path.name for path in files] == ["0.bin", "1.bin", "manifest.json"]
+    swapped = dict.fromkeys(reversed(sites), ((10, 6, 16), "float32"))
+    manifests = [
+        lambda _: b"null",
+        rewritten(format_version=99),
+        rewritten(sites=5),
+        rewritten(sites=swapped),
+    ]
+    for path in files:
+        for damage in [*DAMAGE.values(), *manifests * (path.suffix == ".json")]:
+            path.write_bytes(damage(path.read_bytes()))
+            cache.main([])
+            assert f"{len(store.entries())} captures" in capsys.readouterr().out
+            for served in (False, True):
+                found = probes.capture(model, tokens, sites, store=store)
+                assert found.from_store == served
+                assert_close(dict(found), expected)
+            assert store.entries().sites.tolist() == [sites]
+    files[2].write_bytes(b"")
+    assert store.entries().empty
+    store.clear()
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("damage", [None, *DAMAGE])
+def test_a_version_1_entry_opens_once_all_its_values_are_confirmed(tmp_path, monkeypatch, damage):
+    # The versions of the packages that wrote it are part of its key.
+    monkeypatch.setattr(fingerprint, "_versions", lambda: ["0.1.0", "2.13.0+cpu", "4.5.0", "5.23.0"])
+    store = probes.Store(shutil.copytree(Path(__file__).parent / "formats" / "store-1", tmp_path / "store"))
+    assert store.entries()[["model", "sites", "bytes"]].to_numpy().tolist() == [["Sequential", ["0"], 288]]
+    (path,) = store.folder.glob("*/0.bin")
+    if damage:
+        path.write_bytes(DAMAGE[damage](path.read_bytes()))
+    model = nn.Sequential(nn.Embedding.from_pretrained(torch.arange(21.0).view(7, 3)))
+    tokens = torch.arange(24).view(12, 2) % 7
+    for served in (not damage, True):
+        found = probes.capture(model, tokens, "0", store=store, key="table", batch_size=5)
+        assert found.from_store == served and found["0"].equal(model(tokens))
+    assert json.loads(path.with_name("manifest.json").read_bytes())["format_version"] == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a sparse file")
+def test_a_file_larger_than_memory_maps(tmp_path):
+    size = 2 * (psutil.virtual_memory().total + psutil.swap_memory().total)
+    with (tmp_path / "sparse").open("w+b") as file:
+        file.truncate(size)
+        tensor = map_tensor(file, [size], torch.uint8)
+    (tmp_path / "sparse").unlink()
+    tensor[-1] = 3
+    assert tensor[-2:].tolist() == [0, 3]
 
 
 def write(store, midway=lambda: None):
