@@ -194,6 +194,8 @@ def test_dot_labels_that_only_resemble_outputs_or_a_stack(read):
     assert read(dot(("p", "a,b/0", "q"), ("q", "a,b/1", "p")), "dot").symbols == ("a", "b")
     mixed = dot(("p", "go, run / beep; flash", "p"), ("p", "SYN/ACK", "p"), ("p", "x", "p"))
     assert read(mixed, "dot").symbols == ("SYN/ACK", "go", "run", "x")
+    assert read(dot(("p", "f(a,b)/g(a,b)", "p")), "dot").symbols == ("f(a,b)",)
+    assert read(dot(("p", "coin, push bar", "p")), "dot").symbols == ("coin", "push bar")
     assert read(dot(("p", "push(1), pop(1) / ok", "p")), "dot").symbols == ("pop(1)", "push(1)")
 
 

@@ -10,16 +10,16 @@ Edge = tuple[str, str, str]
 
 _STACK_OR_TAPE = re.compile(
     r"""
-    ,.*\S \s* (->|→) \s* \S       # a, Z -> AZ
-    | ^[^,/]+ , [^,/;]+ ; [^,/]+$  # a, Z; AZ
-    | (->|→) .* / \s* \[          # a -> Z / [A, Z]
-    | (->|→) (.*,)? \s* [LR]$     # a -> b, R
+    ,.*\S \s* (->|→) \s* \S  # a, Z -> AZ
+    | ^\S\w* \s*, [^,/;]+ ; [^,/]+$  # a, Z; AZ
+    | (->|→) .* / \s* \[  # a -> Z / [A, Z]
+    | (->|→) (.*,)? \s* [LR]$  # a -> b, R
     """,
     re.VERBOSE,
 )
 _TAPE = re.compile(r"\S+\s*[/;|]\s*\S+\s*[,;/|]\s*[LRSN]")
-_REWRITE = re.compile(r"[^,]+,\s*([^,/|\s]+)\s*[/|]\s*([^/|]*)")
-_PUSH_OR_POP = re.compile(r"(?i)\b(?:push|pop)(?:\s*[(\[]\s*[^)\]\s]|\(\)\)|\s+\w)")
+_REWRITE = re.compile(r"\S\w*\s*,\s*([^,/|\s]+)\s*[/|]\s*([^/|]*)")
+_PUSH_OR_POP = re.compile(r"(?i)[/,;:|]\s*(?:push|pop)(?:\s*[(\[]\s*[^)\]\s]|\(\)\)|\s+\S{1,2}$)")
 
 
 def require_finite(labels: list[str]) -> None:

@@ -21,7 +21,7 @@ _FLAGS = {
 _YES, _NO = {"1", "true", "yes", "y", "x", "*", "✓"}, {"0", "false", "no", "n", "", "-"}
 _NO_MOVE = {"", "-", "–", "—", "∅", "{}"}
 _NOTES = ("note", "notes", "comment", "comments", "description", "remark", "remarks")
-_MEMORY_HEADER = re.compile(r"(?:stack|pop|push|write|tape)(?:top|symbols?)?|topofstack|direction")
+_MEMORY_HEADER = re.compile(r"(?:stack|pop|push|write|tape)(?:top|symbols?)?|topofstack")
 _STATE_HEADER = re.compile(r"(?i)(current.?)?states?")
 _MARKS = re.compile(r"(?:(?:->|→|=>|>|\*)\s*)*")
 
@@ -100,17 +100,7 @@ def _add_state(sketch: Sketch, cell: str, flags: dict[str, str]) -> str:
 def _read_long(header: list[str], body: list[Row]) -> Sketch:
     sketch, columns, targets = Sketch(), _columns(header), []
     flags = _flag_columns(header, body, set(columns.values()))
-    for column, cell in enumerate(header):
-        if _MEMORY_HEADER.fullmatch(_plain(cell)):
-            raise InputError(
-                f"the column {cell!r} works a stack or tape: delete it if this is a finite automaton"
-            )
-        if _plain(cell) in ("probability", "prob") and any(
-            re.search(r"0[.,]\d", row[column]) for _, row in body
-        ):
-            raise InputError(
-                "its moves carry probabilities, and a probabilistic model has no transition table"
-            )
+    _require_finite_columns(header, body)
     for line, cells in body:
         source, symbol, target = (cells[columns[role]] for role in _ROLES)
         if row_width(cells) == 1 and source not in sketch.states:
@@ -138,6 +128,15 @@ def _read_long(header: list[str], body: list[Row]) -> Sketch:
                 f"the states {one!r} and {other!r} look alike: spell them one way, or rename one"
             )
     return sketch
+
+
+def _require_finite_columns(header: list[str], body: list[Row]) -> None:
+    for column, name in enumerate(header):
+        fractions = (re.search(r"0[.,]\d", cells[column]) for _, cells in body)
+        if _MEMORY_HEADER.fullmatch(_plain(name)):
+            raise InputError(f"the column {name!r} works a stack or tape: this is not a finite automaton")
+        if _plain(name) in ("probability", "prob") and any(fractions):
+            raise InputError("its moves carry probabilities, and so it has no transition table")
 
 
 def _read_wide(header: list[str], body: list[Row]) -> Sketch:
