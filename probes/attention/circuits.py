@@ -16,11 +16,10 @@ from torch import Tensor, nn
 
 from probes import theme
 from probes.attention.direct_path import DirectPath
-from probes.attention.patterns import as_pattern
-from probes.attention.roles import Names, Roles, named, one_hot, visible_keys
-from probes.hooks.recording import Recorder
+from probes.attention.roles import Names, Roles, as_pattern, named, one_hot, visible_keys
+from probes.causal.interventions import Editor
 from probes.hooks.running import Feed, Inputs, batches, device_of, evaluating
-from probes.hooks.sites import beside_pattern, find_site, find_sites, fires_too_late
+from probes.hooks.sites import beside_pattern, find_site, fires_too_late
 from probes.result import Result
 
 _MAX_ROLES, _MAX_CLASSES = 512, 4096
@@ -92,25 +91,23 @@ def qk_table(
 
     Roles are as in `role_attention`. Queries have the keys' roles, unless `query_roles` gives their own.
     """
-    feed, device, site = Feed.beside(model, inputs, mask), device_of(model), find_site(model, site).name
-    keys = queries = Roles.of(roles, names, feed, device, _MAX_ROLES)
-    if query_roles is not None:
-        queries = Roles.of(query_roles, query_names, feed, device, _MAX_ROLES)
+    feed, site = Feed.beside(model, inputs, mask), find_site(model, site).name
     scores_at = beside_pattern(site, "scores")
     if fires_too_late(model, scores_at):
         # That hook then holds the pattern, so the scores come from the module's torch calls.
         scores_at = scores_at.replace(".hook_attn_scores", ":scores")
-    recorder = Recorder(model, find_sites(model, [site, scores_at]))
-    totals = counts = torch.zeros((), device=device)
+    totals = counts = torch.zeros((), device=device_of(model))
     with evaluating(model):
+        editor = Editor(model, [site, scores_at], feed, only_reads=True)
+        keys = Roles.at(editor, site, feed, "keys", roles, names, _MAX_ROLES)
+        given = (roles, names) if query_roles is None else (query_roles, query_names)
+        queries = Roles.at(editor, site, feed, "queries", *given, _MAX_ROLES)
         for rows in batches(model, feed, batch_size):
-            recorded = recorder(feed[rows])
+            recorded = {name: x.transpose(1, 2) for name, x in editor.record(feed[rows]).items()}
             # A key outside a window has minus infinity, or the lowest number that the type holds.
             hidden = torch.finfo(recorded[scores_at].dtype).min / 2
             pattern, scores = as_pattern(site, recorded[site]), as_pattern(site, recorded[scores_at])
-            keys.check(scores.shape[3], "keys")
-            queries.check(scores.shape[2], "queries")
-            visible = visible_keys(pattern, feed[rows]) & (scores > hidden)
+            visible = visible_keys(pattern, queries, keys, rows) & (scores > hidden)
             asking, asked = (one_hot(x.codes[rows], len(x.names), scores)[:, None] for x in (queries, keys))
             totals = totals + (asking.mT @ scores.where(visible, 0) @ asked).sum(0)
             counts = counts + (asking.mT @ visible.to(scores) @ asked).sum(0)
@@ -133,17 +130,16 @@ def ov_table(
 ) -> TokenTable:
     """What full attention on each role would add to each logit, before the final norm's scale."""
     feed, site = Feed.beside(model, inputs, mask), find_site(model, site).name
-    keys = Roles.of(roles, names, feed, device_of(model), _MAX_ROLES)
     totals = counts = torch.zeros((), device=device_of(model))
     with evaluating(model):
         path = DirectPath(model, site, feed, classes)
+        keys = Roles.at(path.editor, site, feed, "keys", roles, names, _MAX_ROLES)
         if len(path.classes) > _MAX_CLASSES:
             raise ValueError(
                 f"the model has {len(path.classes):,} classes; keep up to {_MAX_CLASSES} with classes="
             )
         for rows in batches(model, feed, batch_size):
             values = path.run(feed[rows])[0]["v"]
-            keys.check(values.shape[1], "keys")
             members = one_hot(keys.codes[rows], len(keys.names), values)
             totals = totals + torch.einsum("bkr,bkhd->hrd", members, values)
             counts = counts + members.sum((0, 1))[:, None]

@@ -7,14 +7,45 @@ from typing import Any
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
-from probes.attention.patterns import as_pattern
+from probes.attention.roles import as_pattern
 from probes.causal.interventions import Editor
+from probes.hooks.padding import stripped
 from probes.hooks.running import Feed, as_tensor
 from probes.hooks.sites import beside_pattern, find_site
 
 _PROJECTIONS = ("c_proj", "o_proj", "out_proj", "dense", "proj", "wo")
 _FINAL_NORMS = ("ln_f", "norm", "final_layer_norm", "decoder.final_layer_norm")
+
+
+def _close(x: Tensor, wanted: Tensor, tolerance: float) -> bool:
+    if x.numel() != wanted.numel():
+        return False
+    return bool(
+        (x.flatten().to(wanted) - wanted.flatten()).abs().max() <= tolerance * wanted.abs().max() + 1e-7
+    )
+
+
+class _Sums(TorchFunctionMode):
+    """Records a pass's additions, to tell whether a vector reaches the end of the stream as it was."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.terms: list[tuple[Tensor, Tensor]] = []
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_sum = getattr(func, "__name__", "").strip("_") in ("add", "iadd", "radd") and len(args) == 2
+        if is_sum and all(isinstance(x, Tensor) and x.ndim in (2, 3) for x in args):
+            self.terms.append((args[0].clone(), args[1].clone()))
+        return func(*args, **kwargs or {})
+
+    def carry(self, vector: Tensor, final: Tensor, tolerance: float) -> bool:
+        holders = [vector]
+        for terms in self.terms:
+            if any(_close(term, holder, tolerance) for holder in reversed(holders) for term in terms):
+                holders.append(terms[0] + terms[1])
+        return any(_close(holder, final, tolerance) for holder in reversed(holders))
 
 
 class DirectPath:
@@ -42,12 +73,20 @@ class DirectPath:
         self._index = self.classes.to(W_U.device)
         self._linearise(norm, W_U[:, self._index], b_U[self._index])
 
-        seen, logits = self.run(feed[:1])
+        with _Sums() as sums:
+            seen, logits = self.run(stripped(feed[:1]))
         rebuilt = self.to_logits(seen["final"]) / self.scale(seen["final"]) + self.constant
-        tolerance = max(1e-3, 10 * torch.finfo(W_U.dtype).eps) * logits.abs().max()
-        if rebuilt.shape != logits.shape or not (rebuilt - logits).abs().max() <= tolerance:
+        tolerance = max(1e-3, 10 * torch.finfo(W_U.dtype).eps)
+        if rebuilt.shape != logits.shape or not _close(rebuilt, logits, tolerance):
             raise ValueError(
                 "the logits hold NaN, or are not an unembedding of the normalised residual stream"
+            )
+        z = torch.einsum("bhqk,bkhd->bqhd", seen["pattern"], seen["v"]).flatten(2)
+        written = z @ self.W_O.to(z) + (0 if self.b_O is None else self.b_O)
+        if not all(sums.carry(x, seen["final"], tolerance) for x in (written, seen["entering"])):
+            raise ValueError(
+                f"the logits are not a sum over {site!r}: a norm, a gate or a factor comes between its "
+                "output and the final norm; measure its effect with ablate_roles"
             )
 
     def _classic_parts(self, model: Any) -> tuple[Any, ...]:
@@ -63,7 +102,12 @@ class DirectPath:
     def _hugging_face_parts(self, model: Any) -> tuple[Any, ...]:
         path, modules = self.site.removesuffix(":pattern"), dict(model.named_modules())
         output = next(modules[f"{path}.{name}"] for name in _PROJECTIONS if f"{path}.{name}" in modules)
-        norm = next(n for n in (f"{model.base_model_prefix}.{name}" for name in _FINAL_NORMS) if n in modules)
+        # The model may be inside a wrapper.
+        outer = next(
+            name for name, module in modules.items() if hasattr(type(module), "get_output_embeddings")
+        )
+        model, base = modules[outer], f"{outer}.{modules[outer].base_model_prefix}".lstrip(".")
+        norm = next(f"{base}.{name}" for name in _FINAL_NORMS if f"{base}.{name}" in modules)
         self._names["entering"] = path.rpartition(".")[0] + ":input"
         self._names["final"] = f"{norm}:input"
         head = model.get_output_embeddings()

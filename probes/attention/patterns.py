@@ -1,6 +1,6 @@
 """Where heads look: by role over a data set, and token by token on one sequence."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import pandas as pd
@@ -11,12 +11,11 @@ from plotly.subplots import make_subplots
 from torch import Tensor, nn
 
 from probes import theme
-from probes.activations import capture
-from probes.attention.roles import Names, Roles, attention_by_role, one_hot, visible_keys
-from probes.hooks.positions import follows_the_input
-from probes.hooks.recording import Recorder
-from probes.hooks.running import Feed, Inputs, as_tensor, batches, device_of, evaluating, with_progress
-from probes.hooks.sites import Site, find_site, find_sites, layer_labels, pattern_sites
+from probes.attention.roles import Names, Roles, as_pattern, attention_by_role, one_hot, visible_keys
+from probes.causal.interventions import Editor
+from probes.hooks.padding import stripped
+from probes.hooks.running import Feed, Inputs, Tokens, as_tensor, batches, evaluating, with_progress
+from probes.hooks.sites import find_site, layer_labels, pattern_sites
 from probes.precision import precise, widened
 from probes.result import Result
 
@@ -92,33 +91,47 @@ def role_attention(
         query_roles: each query's role, or one row for all sequences, such as `torch.arange(4)` for a
             decoder's four prompts. By default all queries are pooled.
     """
-    feed, device = Feed.beside(model, inputs, mask), device_of(model)
-    keys = Roles.of(roles, names, feed, device)
-    queries = None if query_roles is None else Roles.of(query_roles, query_names, feed, device)
-    recorder = Recorder(model, find_sites(model, sites or pattern_sites(model)))
-    sums: dict[str, list[Tensor]] = {}
+    feed = Feed.beside(model, inputs, mask)
     with evaluating(model):
-        for rows in with_progress(batches(model, feed, batch_size), "attention"):
-            part, recorded = feed[rows], recorder(feed[rows])
-            for site in recorder.sites:
-                pattern = as_pattern(site.name, recorded[site.name])
-                keys.check(pattern.shape[3], "keys")
-                asking = _query_weights(model, site, pattern, part, queries, rows)
-                visible = visible_keys(pattern, part).to(pattern)
-                everyone = visible.sum(3, keepdim=True).clamp(min=1)
-                shares, counts = (
-                    attention_by_role(x, keys.codes[rows], len(keys.names)) for x in (pattern, visible)
-                )
-                found = [(asking.mT[:, None] @ x).sum(0) for x in (shares, counts / everyone, counts)]
-                found = [precise(x) for x in (*found, asking.sum((0, 1))[:, None])]
-                before = sums.get(site.name)
-                sums[site.name] = [a + b for a, b in zip(before, found, strict=True)] if before else found
+        editor = Editor(model, sites or pattern_sites(model, feed), feed, only_reads=True)
+        keys = {site: Roles.at(editor, site, feed, "keys", roles, names) for site in editor.sites}
+        return RoleAttention(attention_table(editor, feed, keys, query_roles, query_names, batch_size))
+
+
+def attention_table(
+    editor: Editor,
+    feed: Feed,
+    keys: Mapping[str, Roles],
+    query_roles: Tensor | None,
+    query_names: Names,
+    batch_size: int | None,
+) -> pd.DataFrame:
+    """The table of `RoleAttention`, for each site's own roles. Call it under `evaluating`."""
+    queries = {}
+    for site, example in editor.examples.items():
+        pooled = torch.zeros(example.shape[1], dtype=torch.long), ["all"]
+        given = pooled if query_roles is None else (query_roles, query_names)
+        queries[site] = Roles.at(editor, site, feed, "queries", *given)
+    sums: dict[str, list[Tensor]] = {}
+    for rows in with_progress(batches(editor.model, feed, batch_size), "attention"):
+        for site, recorded in editor.record(feed[rows]).items():
+            pattern = widened(recorded.movedim(1, editor.sites[site].position_axis))
+            asking = one_hot(queries[site].codes[rows], len(queries[site].names), pattern)
+            visible = visible_keys(pattern, queries[site], keys[site], rows).to(pattern)
+            everyone = visible.sum(3, keepdim=True).clamp(min=1)
+            shares, counts = (
+                attention_by_role(x, keys[site].codes[rows], len(keys[site].names))
+                for x in (pattern, visible)
+            )
+            found = [(asking.mT[:, None] @ x).sum(0) for x in (shares, counts / everyone, counts)]
+            found = [precise(x) for x in (*found, asking.sum((0, 1))[:, None])]
+            sums[site] = [a + b for a, b in zip(sums[site], found, strict=True)] if site in sums else found
 
     tables = []
     for name, (attention, uniform, counts, n_queries) in sums.items():
         if attention.isnan().any():
             raise ValueError(f"the attention at {name!r} holds NaN")
-        levels = [[name], range(len(attention)), queries.names if queries else ["all"], keys.names]
+        levels = [[name], range(len(attention)), queries[name].names, keys[name].names]
         table = pd.MultiIndex.from_product(levels, names=["site", "head", "query", "role"]).to_frame(False)
         columns = {
             "attention": attention / n_queries,
@@ -128,25 +141,7 @@ def role_attention(
         tables.append(
             table.assign(**{c: x.expand_as(attention).flatten().cpu().numpy() for c, x in columns.items()})
         )
-    return RoleAttention(pd.concat(tables, ignore_index=True))
-
-
-def as_pattern(name: str, activation: Tensor) -> Float[Tensor, "batch head query key"]:
-    if activation.ndim != 4 or name.endswith(("_q", "_k", "_v", "_z", "_result", ":v", ":z")):
-        raise ValueError(f"{name!r} is not an attention pattern of shape [batch, head, query, key]")
-    return widened(activation)
-
-
-def _query_weights(
-    model: nn.Module, site: Site, pattern: Tensor, part: Feed, queries: Roles | None, rows: slice
-) -> Float[Tensor, "batch query role"]:
-    """One-hot roles of the queries, or one role for all that are not padding."""
-    if queries is not None:
-        queries.check(pattern.shape[2], "queries")
-        return one_hot(queries.codes[rows], len(queries.names), pattern)
-    if part.mask is not None and follows_the_input(model, site, pattern, part):
-        return part.mask.to(pattern)[..., None]
-    return pattern.new_ones(len(pattern), pattern.shape[2], 1)
+    return pd.concat(tables, ignore_index=True)
 
 
 @dataclass(frozen=True, eq=False)
@@ -204,23 +199,37 @@ def _ticks(labels: Sequence[str]) -> dict[str, object]:
 
 def attention_pattern(
     model: nn.Module,
-    tokens: Tensor,
+    tokens: Inputs,
     site: str,
     labels: Sequence[str] | None = None,
     query_labels: Sequence[str] | None = None,
+    *,
+    mask: Tensor | None = None,
 ) -> AttentionPattern:
-    """One sequence's attention at `site`. `labels` is the text of each token, by default its number."""
-    tokens = torch.atleast_2d(as_tensor(tokens, "tokens"))
-    if len(tokens) != 1:
-        raise ValueError(f"attention_pattern draws one sequence, not {len(tokens)}")
-    site = find_site(model, site).name
-    pattern = as_pattern(site, capture(model, tokens, site, store=False)[site])[0].cpu()
+    """One sequence's attention at `site`, without its padding.
+
+    `labels` is the text of each real token, by default its number.
+    """
+    if not isinstance(tokens, Mapping | Tokens):
+        tokens = torch.atleast_2d(as_tensor(tokens, "tokens"))
+    feed = Feed.beside(model, tokens, None if mask is None else torch.atleast_2d(as_tensor(mask, "the mask")))
+    if len(feed) != 1:
+        raise ValueError(f"attention_pattern draws one sequence, not {len(feed)}")
+    feed, site = stripped(feed), find_site(model, site).name
+    with evaluating(model):
+        editor = Editor(model, site, feed, only_reads=True)
+    pattern = as_pattern(site, editor.examples[site].movedim(1, editor.sites[site].position_axis))[0].cpu()
+    if pattern.isnan().any():
+        raise ValueError(f"the attention at {site!r} holds NaN")
     n_queries, n_keys = pattern.shape[1:]
-    if labels is None:
-        numbers = tokens[0].tolist() if tokens.shape == (1, n_keys) else range(n_keys)
-        labels = [str(number) for number in numbers]
+    asking, asked = (editor.feed_at(site, feed, keys) for keys in (False, True))
+
+    def numbers(side: Feed | None, length: int) -> list[str]:
+        return [*map(str, side.main[0].tolist() if side and side.main.ndim == 2 else range(length))]
+
+    labels = numbers(asked, n_keys) if labels is None else labels
     if query_labels is None:
-        query_labels = labels if n_queries == n_keys else [str(query) for query in range(n_queries)]
+        query_labels = labels if asking is asked and n_queries == n_keys else numbers(asking, n_queries)
     if (len(query_labels), len(labels)) != (n_queries, n_keys):
         given = f"{len(query_labels)} and {len(labels)}"
         raise ValueError(f"the pattern needs {n_queries} query labels and {n_keys} key labels, not {given}")

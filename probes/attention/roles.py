@@ -8,7 +8,9 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from probes.causal.interventions import Editor
 from probes.hooks.running import Feed, as_tensor
+from probes.precision import widened
 
 Names = Sequence[str] | Mapping[int, str] | None
 
@@ -19,6 +21,8 @@ class Roles:
 
     codes: Int[Tensor, "batch pos"]
     names: list[str]
+    real: Bool[Tensor, "batch pos"]
+    """False at padding."""
 
     @classmethod
     def of(cls, roles: Any, names: Names, feed: Feed, device: torch.device, limit: int = 4096) -> "Roles":
@@ -27,10 +31,10 @@ class Roles:
         if roles.is_floating_point() or not roles.ndim or roles.shape[:-1] not in ((), (1,), (len(feed),)):
             raise ValueError(f"roles must be integers of shape [{len(feed)}, pos], not {list(roles.shape)}")
         roles = roles.long().expand(len(feed), -1)
-        real = roles >= 0
-        if feed.mask is not None and feed.mask.shape == roles.shape:
-            real = real & feed.mask.to(device)
-        present = roles[real].unique()
+        masked = feed.mask is not None and feed.mask.shape == roles.shape
+        real = feed.mask.to(device) if masked else torch.ones_like(roles, dtype=torch.bool)  # type: ignore[union-attr]
+        named_here = real & (roles >= 0)
+        present = roles[named_here].unique()
         if not 0 < len(present) <= limit:
             raise ValueError(
                 f"there are {len(present)} roles, and 1 to {limit} are allowed; -100 leaves one out"
@@ -39,13 +43,28 @@ class Roles:
         if len(set(labels)) < len(labels):
             numbered = zip(labels, present.tolist(), strict=True)
             labels = [f"{label} ({role})" if labels.count(label) > 1 else label for label, role in numbered]
-        return cls(torch.bucketize(roles.contiguous(), present).where(real, len(present)), labels)
+        return cls(torch.bucketize(roles.contiguous(), present).where(named_here, len(present)), labels, real)
 
-    def check(self, length: int, what: str) -> None:
-        if self.codes.shape[1] != length:
-            raise ValueError(
-                f"the roles cover {self.codes.shape[1]} positions, but there are {length} {what}"
-            )
+    @classmethod
+    def at(
+        cls, editor: Editor, site: str, feed: Feed, side: str, roles: Any, names: Names, limit: int = 4096
+    ) -> "Roles":
+        """The roles of a pattern's "keys" or "queries", which may be a decoder's and not the input's."""
+        example = as_pattern(site, editor.examples[site])
+        own = editor.feed_at(site, feed, keys=side == "keys") or Feed(feed.main, None, {})
+        found = cls.of(roles, names, own, example.device, limit)
+        covered, length = found.codes.shape[1], example.shape[3 if side == "keys" else 1]
+        if covered != length:
+            raise ValueError(f"the roles cover {covered} positions, but there are {length} {side}")
+        return found
+
+
+def as_pattern(name: str, activation: Tensor) -> Float[Tensor, "batch head query key"]:
+    if activation.ndim != 4 or name.rstrip("0123456789").endswith(
+        ("_q", "_k", "_v", "_z", "_result", ":v", ":z")
+    ):
+        raise ValueError(f"{name!r} is not an attention pattern of shape [batch, head, query, key]")
+    return widened(activation)
 
 
 def named(numbers: list[int], names: Names, what: str) -> list[str]:
@@ -74,14 +93,11 @@ def one_hot(roles: Int[Tensor, "batch pos"], n_roles: int, like: Tensor) -> Floa
 
 
 def visible_keys(
-    pattern: Float[Tensor, "batch head query key"], feed: Feed
+    pattern: Float[Tensor, "batch head query key"], queries: Roles, keys: Roles, rows: slice
 ) -> Bool[Tensor, "batch 1 query key"]:
     """The keys that a query could attend to: no padding, and no later ones if the pattern is causal."""
     size, _, n_queries, n_keys = pattern.shape
     visible = torch.ones(1, 1, n_queries, n_keys, dtype=torch.bool, device=pattern.device)
-    mask = feed.mask.to(pattern.device) if feed.mask is not None and feed.length == n_keys else None
     if n_queries == n_keys:
-        ahead = pattern.triu(1).sum((1, 3))
-        looks_ahead = (ahead if mask is None else ahead * mask).any()
-        visible = visible.tril() | looks_ahead
-    return (visible if mask is None else visible & mask[:, None, None]).expand(size, -1, -1, -1)
+        visible = visible.tril() | (pattern.triu(1).sum((1, 3)) * queries.real[rows]).any()
+    return (visible & keys.real[rows, None, None]).expand(size, -1, -1, -1)

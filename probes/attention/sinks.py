@@ -10,13 +10,13 @@ from jaxtyping import Int
 from torch import Tensor, nn
 
 from probes import theme
-from probes.attention.patterns import as_pattern, head_labels, role_attention
+from probes.attention.patterns import attention_table, head_labels
 from probes.attention.roles import Names, Roles
 from probes.causal.effects import Condition, Effect, compare
 from probes.causal.interventions import Change, Editor
 from probes.causal.scoring import Metric, Output, Scoring, targets_of
 from probes.hooks.positions import Positions
-from probes.hooks.running import IGNORE, Feed, Inputs, device_of, evaluating
+from probes.hooks.running import Feed, Inputs, evaluating
 from probes.hooks.sites import pattern_sites
 from probes.result import Result
 
@@ -90,22 +90,16 @@ def attention_sinks(
     attention that is left. The other arguments are those of `role_attention`.
     """
     feed = Feed.beside(model, inputs, mask)
-    if roles is None:
-        tokens = Roles.of(None, names, feed, device_of(model))
-        real = tokens.codes < len(tokens.names)
-        roles = (tokens.codes + 1).masked_fill(real.cumsum(1) == 1, 0).where(real, IGNORE)
-        names = ["first position", *tokens.names]
-    table = role_attention(
-        model,
-        inputs,
-        sites,
-        roles,
-        names,
-        query_roles=query_roles,
-        query_names=query_names,
-        mask=mask,
-        batch_size=batch_size,
-    ).table.drop(columns="per_token")
+    with evaluating(model):
+        editor, keys = Editor(model, sites or pattern_sites(model, feed), feed, only_reads=True), {}
+        for site in editor.sites:
+            keys[site] = found = Roles.at(editor, site, feed, "keys", roles, names)
+            if roles is None:
+                marked = (found.codes + 1).masked_fill(found.real.cumsum(1) == 1, 0)
+                keys[site] = Roles.at(editor, site, feed, "keys", marked, ["first position", *found.names])
+        table = attention_table(editor, feed, keys, query_roles, query_names, batch_size).drop(
+            columns="per_token"
+        )
     if unknown := set(exclude) - set(table.role):
         raise ValueError(f"cannot exclude {sorted(unknown)}: no such role occurs")
     group, excluded = ["site", "head", "query"], table.role.isin(exclude)
@@ -143,21 +137,22 @@ def ablate_roles(
     query with nothing else to attend to is left alone. `positions` are the queries to act on.
     """
     feed = Feed.beside(model, inputs, mask)
-    keys = Roles.of(roles, names, feed, device_of(model), limit=256)
-    if reserved := {"intact", "random"} & set(keys.names):
-        raise ValueError(f"a role cannot be named {reserved.pop()!r}")
     with evaluating(model):
-        editor = Editor(model, sites or pattern_sites(model), feed)
-        for site, example in editor.examples.items():
-            keys.check(as_pattern(site, example).shape[3], "keys")
+        editor = Editor(model, sites or pattern_sites(model, feed), feed)
+        keys = {site: Roles.at(editor, site, feed, "keys", roles, names, limit=256) for site in editor.sites}
+        every_role = dict.fromkeys(name for own in keys.values() for name in own.names)
+        if reserved := {"intact", "random"} & set(every_role):
+            raise ValueError(f"a role cannot be named {reserved.pop()!r}")
         regions = {site: editor.region(site, positions, heads, feed) for site in editor.sites}
 
-        def hide(role: int) -> Condition:
+        def hide(name: str) -> Condition:
             return lambda rows: {
-                site: _without(keys.codes[rows] == role, at[rows]) for site, at in regions.items()
+                site: _without(own.codes[rows] == own.names.index(name), regions[site][rows])
+                for site, own in keys.items()
+                if name in own.names
             }
 
-        conditions = {name: [hide(role)] for role, name in enumerate(keys.names)}
+        conditions = {name: [hide(name)] for name in every_role}
         scoring = Scoring.of(editor, feed, regions, targets_of(inputs, targets), metric, output, batch_size)
         return compare(editor, feed, conditions, scoring, batch_size, "Hiding one role from attention")
 

@@ -13,7 +13,7 @@ from probes import theme
 from probes.attention.direct_path import DirectPath
 from probes.attention.roles import Names, Roles, attention_by_role, one_hot
 from probes.hooks.positions import Positions, as_index, take
-from probes.hooks.running import Feed, Inputs, batches, device_of, evaluating, with_progress
+from probes.hooks.running import Feed, Inputs, batches, evaluating, with_progress
 from probes.result import Result
 
 _MAX_NUMBERS = 2**28
@@ -116,12 +116,12 @@ def value_decomposition(
     `queries` are like the `positions` of `capture`, so -1 is each sequence's last real token.
     """
     feed = Feed.beside(model, inputs, mask)
-    keys = Roles.of(roles, names, feed, device_of(model), limit=256)
-    n_roles, parts = len(keys.names), []
     with evaluating(model):
         path = DirectPath(model, site, feed, classes)
+        keys = Roles.at(path.editor, path.site, feed, "keys", roles, names, limit=256)
+        n_roles, parts, own = len(keys.names), [], path.editor.feed_at(path.site, feed)
         real = path.editor.positions(path.site, None, feed)
-        index = as_index(queries, feed, real.shape[1], path.editor.aligned[path.site])
+        index = as_index(queries, own or feed, real.shape[1], own is not None)
         real = take(real, index)
         if (size := index.numel() * n_roles * len(path.classes)) > _MAX_NUMBERS:
             raise ValueError(f"the result would hold {size:,} numbers; keep fewer with queries= or classes=")
@@ -131,7 +131,6 @@ def value_decomposition(
             entering, final, logits = (
                 take(x, index[rows]) for x in (seen["entering"], seen["final"], logits)
             )
-            keys.check(pattern.shape[3], "keys")
             scale = path.scale(final)
             members = one_hot(keys.codes[rows], n_roles, pattern).unbind(2)
             mixed = [torch.einsum("bhqk,bkhd->bqhd", pattern * m[:, None, None], seen["v"]) for m in members]

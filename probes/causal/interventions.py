@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,8 +11,9 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor, nn
 
-from probes.hooks.positions import Positions, as_index, follows_the_input
-from probes.hooks.recording import Recorder, is_step
+from probes.hooks.padding import gathered, padding_of, sees_padding, spread, stripped
+from probes.hooks.positions import Positions, as_index, feed_at
+from probes.hooks.recording import Recorder
 from probes.hooks.running import Feed, as_tensor, forward, logits_of
 from probes.hooks.sites import editable_sites, find_sites
 
@@ -30,9 +32,20 @@ class Editor:
         pilot = self._recorder(feed[:1])
         self.sites = {site.name: site for site in self._recorder.sites}
         self.examples = {name: self._standard(name, activation) for name, activation in pilot.items()}
-        self.aligned = {
-            name: follows_the_input(model, self.sites[name], x, feed) for name, x in pilot.items()
-        }
+        self._pilot = pilot
+        patterns = any(site.is_attention for site in self.sites.values())
+        if (
+            patterns
+            and feed.source_mask is not None
+            and feed.mask is not None
+            and (feed.source_mask > feed.mask).any()
+        ):
+            raise ValueError("a longer source's pattern would attend to its base's padding; patch z instead")
+        self.aligned = {name: self.feed_at(name, feed) is feed for name in pilot}
+
+    def feed_at(self, name: str, feed: Feed, keys: bool = False) -> Feed | None:
+        """The tokens and mask of a site's positions, or of a pattern's keys; see `positions.feed_at`."""
+        return feed_at(self.model, self.sites[name], self._pilot[name], feed, keys)
 
     def only_site(self) -> str:
         if len(self.sites) > 1:
@@ -49,13 +62,18 @@ class Editor:
 
     def run(self, feed: Feed, changes: Mapping[str, Change], call: Callable[[], Any] | None = None) -> Tensor:
         """The model's logits under the changes. `call` stands in for the plain forward pass."""
+        alone = bool(changes) and sees_padding(self.model, feed)
+        if alone and len(padding_of(feed).unique(dim=0)) > 1:
+            raise ValueError("padding changes this model's output; edit sequences of one length at a time")
         with ExitStack() as stack:
             for name, change in changes.items():
-                stack.enter_context(self.sites[name].attached(self._adapted(name, change, feed)))
+                stack.enter_context(self.sites[name].attached(self._adapted(name, change, feed, alone)))
             return logits_of(call() if call else forward(self.model, feed))
 
     def observe(self, feed: Feed) -> tuple[dict[str, Tensor], Tensor]:
         """The activations and the logits of one whole pass."""
+        if sees_padding(self.model, feed):
+            return self.record(feed), self.run(feed, {})
         steps: dict[str, list[Tensor]] = {name: [] for name in self.sites}
 
         def keep(name: str, activation: Tensor, _: slice) -> Tensor:
@@ -65,20 +83,36 @@ class Editor:
         logits = self.run(feed, {name: partial(keep, name) for name in self.sites})
         return {name: torch.cat(parts, 1) for name, parts in steps.items()}, logits
 
-    def _adapted(self, name: str, change: Change, feed: Feed) -> Callable[[Tensor], Tensor | None]:
-        calls = itertools.count()
-        time_major, axis = self._recorder.time_major[name], self.sites[name].position_axis
+    def _adapted(
+        self, name: str, change: Change, feed: Feed, alone: bool
+    ) -> Callable[[Tensor], Tensor | None]:
+        """`change` as the model calls it. If that runs `alone`, without padding, the padding is put back."""
+        recorder, site, calls = self._recorder, self.sites[name], itertools.count()
+        stepwise = name in recorder.stepwise and self.examples[name].shape[1] > 1
+        seen, places = stripped(feed) if alone else feed, list(range(self.examples[name].shape[1]))
+        if alone and stepwise and (own := self.feed_at(name, feed)) and own.mask is not None:
+            places = own.mask[0].nonzero()[:, 0].tolist()
+
+        def edit(x: Tensor, at: slice) -> Tensor:
+            edited = change(self._standard(name, x), at)
+            return (edited.reshape(x.shape) if x.ndim <= 2 else edited.movedim(1, site.position_axis)).to(
+                x.dtype
+            )
 
         def apply(activation: Tensor) -> Tensor | None:
             call = next(calls)
-            stepwise = is_step(activation, feed) and self.examples[name].shape[1] > 1
             if call and not stepwise:
                 return None
-            x = activation.transpose(0, 1) if time_major else activation
-            x = x.expand(len(feed), *x.shape[1:])
-            edited = change(self._standard(name, x), slice(call, call + 1) if stepwise else slice(None))
-            edited = (edited.reshape(x.shape) if x.ndim <= 2 else edited.movedim(1, axis)).to(x.dtype)
-            return (edited.transpose(0, 1) if time_major else edited).contiguous()
+            x = recorder.batch_first(name, activation, seen)
+            if stepwise:
+                edited = edit(x, slice(places[call], places[call] + 1))
+            elif alone:
+                sides = recorder.sides(site, feed, self._pilot[name])
+                edited = edit(spread(x, self._pilot[name].shape, feed, sides), slice(None))
+                edited = gathered(edited, x.shape, feed, sides)
+            else:
+                edited = edit(x, slice(None))
+            return recorder.as_it_came(name, edited, activation)
 
         return apply
 
@@ -87,8 +121,11 @@ class Editor:
         example = self.examples[name]
         grid = (len(feed), example.shape[1])
         real = torch.ones(grid, dtype=torch.bool, device=example.device)
-        if feed.mask is not None and self.aligned[name]:
-            real = feed.mask.to(example.device)
+        own = self.feed_at(name, feed)
+        if own is not None and own.mask is not None:
+            real = own.mask.to(example.device)
+        if own is feed and feed.source_mask is not None:
+            real = real & feed.source_mask.to(real.device)
         if positions is None:
             return real
         if (
@@ -98,7 +135,7 @@ class Editor:
             if marks.shape not in (grid, grid[1:]):
                 raise ValueError(f"positions has shape {list(marks.shape)}, but {name!r} needs {list(grid)}")
             return real & marks.to(real.device)
-        index = as_index(positions, feed, grid[1], self.aligned[name]).to(real.device)
+        index = as_index(positions, own or feed, grid[1], own is not None).to(real.device)
         return real & torch.zeros_like(real).scatter_(1, index, True)
 
     def n_heads(self, name: str) -> int:
@@ -139,4 +176,6 @@ def paired(model: nn.Module, base: Any, source: Any, mask: Tensor | None) -> tup
     shared, differs = None if mask is None else feeds[0].mask, feeds[0].main != feeds[1].main
     if shared is not None and differs[~shared].any():
         raise ValueError("base and source differ where the mask says padding, so one mask cannot fit both")
-    return feeds
+    real = [x.main.new_ones(len(x), x.length).bool() if x.mask is None else x.mask for x in feeds]
+    # Where a source is padding it has nothing to give.
+    return feeds if real[0].equal(real[1]) else (replace(feeds[0], source_mask=real[1]), feeds[1])

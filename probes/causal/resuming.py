@@ -4,7 +4,7 @@ import re
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, Self, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -18,9 +18,39 @@ _RESIDUAL = re.compile(r"blocks\.(\d+)\.hook_resid_(pre|post)")
 _IN_BLOCK = re.compile(r"blocks\.(\d+)\..*hook_\w+")
 
 
+class Past(Protocol):
+    """Each layer's keys and values, `[batch, pos, head, d_head]`, for the positions that have been read."""
+
+    layers: dict[int, tuple[Tensor, Tensor]]
+
+    def before(self, position: int) -> Self: ...
+
+
+@runtime_checkable
+class Resumable(Protocol):
+    """A transformer with TransformerLens's hook names that can start at a later layer or position."""
+
+    hook_dict: Mapping[str, Any]
+
+    @property
+    def rewinds(self) -> bool:
+        """Whether it is causal, and its past keeps every position."""
+
+    def new_cache(self) -> Past: ...
+
+    def __call__(
+        self,
+        tokens: Tensor,
+        mask: Tensor | None = None,
+        *,
+        start_at_layer: int | None = None,
+        past: Past | None = None,
+    ) -> Tensor: ...
+
+
 def can_resume(model: Any, feed: Feed) -> bool:
-    """Whether the model takes `start_at_layer` and a past. A user's hook might need the whole pass."""
-    return hasattr(model, "new_cache") and not feed.keywords and not has_user_hooks(model)
+    """A user's hook might need the whole pass."""
+    return not feed.keywords and not has_user_hooks(model) and isinstance(model, Resumable)
 
 
 def block_of(site: str) -> int | None:
@@ -44,7 +74,7 @@ def block_inputs(model: Any, feed: Feed, sites: Sequence[str]) -> dict[str, Tens
 
 
 def can_skip_positions(model: Any, feed: Feed, sites: Sequence[str]) -> bool:
-    causal = can_resume(model, feed) and model.cfg.causal and model.cfg.window is None
+    causal = can_resume(model, feed) and model.rewinds
     return causal and feed.mask is None and all(layer_fed_by(site) is not None for site in sites)
 
 
@@ -52,8 +82,7 @@ class Rewinder:
     """One causal forward pass, to be run again from each position with a patch at each site.
 
     Reruns share passes: a few neighbouring positions go side by side, and each site's join the batch when
-    the pass reaches its layer. The model's `new_cache()` must give an object with `before(position)`, and
-    with each layer's keys and values in `layers`.
+    the pass reaches its layer. The model must be `Resumable`.
     """
 
     def __init__(
@@ -109,7 +138,7 @@ class Rewinder:
 @contextmanager
 def _last_output_only(model: Any) -> Iterator[None]:
     """Make the last block ask its one last query, and carry only that position on to the logits."""
-    last = f"blocks.{model.cfg.n_layers - 1}."
+    last = f"blocks.{max(block_of(name) or 0 for name in model.hook_dict)}."
     with ExitStack() as stack:
         for choices in (("attn.hook_rot_q", "attn.hook_q"), ("hook_resid_mid", "hook_resid_post")):
             name = next(last + choice for choice in choices if last + choice in model.hook_dict)

@@ -9,7 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from probes.hooks.running import Feed, call, evaluating, rehearsal
+from probes.hooks.calling import call, evaluating, rehearsal
+from probes.hooks.feed import Feed
+from probes.hooks.limits import explained, require_fit
+from probes.hooks.padding import unmasked
 from probes.hooks.taps import tapped
 
 _FUSED = {"scaled_dot_product_attention", "multi_head_attention_forward"}
@@ -21,7 +24,9 @@ def attention_in(model: nn.Module, feed: Feed | None = None) -> dict[str, list[s
     Without inputs, the model is tried on a few tokens. If it takes none, its code is read.
     """
     if feed is not None:
-        return _watched(model, feed[:1])
+        require_fit(model, feed)
+        with explained(model, feed):
+            return _watched(model, unmasked(feed[:1]))
     with suppress(Exception):
         return _watched(model, Feed.of(torch.zeros(1, 3, dtype=torch.long)))
     found = [name for name, module in model.named_modules() if _mentions_attention(module)]

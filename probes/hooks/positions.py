@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 from jaxtyping import Int
 from torch import Tensor, nn
 
-from probes.hooks.running import Feed, as_tensor, moved
+from probes.hooks.calling import call, evaluating
+from probes.hooks.feed import Feed, as_tensor, moved
+from probes.hooks.padding import stripped
 from probes.hooks.sites import Site
 
 Positions = int | slice | Sequence[int] | Tensor | None
@@ -31,7 +34,24 @@ def feed_at(model: nn.Module, site: Site, activation: Tensor, feed: Feed, keys: 
         # A decoder with no tokens of its own has only the encoder's to attend to.
         if not (of_keys and (own is None or own.length != length or _CROSS.search(site.name))):
             return own if own is not None and own.length == length else None
+    if length > feed.length and feed.mask is not None and _grows(model, site, length, feed):
+        # Positions that the model adds, such as a start token, come first.
+        added = (length - feed.length, 0)
+        tokens = nn.functional.pad(feed.main.movedim(1, -1), added, value=-1).movedim(-1, 1)
+        return Feed(tokens, nn.functional.pad(feed.mask, added, value=True), {})
     return feed if length == feed.length else None
+
+
+def _grows(model: nn.Module, site: Site, length: int, feed: Feed) -> bool:
+    """Whether a site of this length has one position fewer for an input that has."""
+    known, key = feed.whole.known, ("grows", site.name, length)
+    if key not in known:
+        row, shapes = feed[:1], []
+        shorter = torch.arange(feed.length, device=feed.main.device)[None] > 0
+        with suppress(Exception), evaluating(model), site.attached(lambda x: shapes.append(x.shape)):
+            call(model, stripped(Feed(row.main, shorter, row.keywords)))
+        known[key] = bool(shapes) and length - 1 in (len(shapes), *shapes[0])
+    return bool(known[key])
 
 
 def follows_the_input(model: nn.Module, site: Site, activation: Tensor, feed: Feed) -> bool:

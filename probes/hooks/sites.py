@@ -18,9 +18,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from probes.hooks.calling import is_rehearsal, uncompiled
 from probes.hooks.discovery import attention_in
+from probes.hooks.feed import Feed, Inputs, require_module
 from probes.hooks.recurrence import Edit, edit_final_state, state_suffixes, unrolled
-from probes.hooks.running import Feed, Inputs, is_rehearsal, require_module, uncompiled
 from probes.hooks.taps import TAPS, tapped
 
 _SUFFIX = re.compile(rf"(.*?)(\[\d+\]|:input|:state\d*|(?:{'|'.join(TAPS)})\d*)?", re.DOTALL)
@@ -51,6 +52,10 @@ class Site:
         hugging_face = second_output and not isinstance(self.module, nn.MultiheadAttention)
         hooked = self.name.endswith(("hook_pattern", "hook_attn_scores"))
         return hugging_face or hooked or self.option in (":pattern", ":scores")
+
+    @property
+    def fires_each_step(self) -> bool:
+        return self.option == ":state" or getattr(self.module, "fires_each_step", False)
 
     @property
     def may_be_time_major(self) -> bool:

@@ -3,6 +3,7 @@ import math
 import pandas as pd
 import pytest
 import torch
+import transformers
 from torch.testing import assert_close
 
 import probes
@@ -185,3 +186,30 @@ def test_the_shapes_are_the_planted_values(copier, copy_task):
 def test_bad_input_names_its_cause(copier, copy_task, call, cause):
     with pytest.raises(ValueError, match=cause):
         call(copier, copy_task[0])
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "adds_up"),
+    [
+        ("GPTNeoX", {}, True),
+        ("OPT", {"ffn_dim": 8}, True),
+        ("Gemma3Text", {"num_key_value_heads": 2, "head_dim": 8}, False),
+        ("Olmo2", {}, False),
+        ("Granite", {"residual_multiplier": 0.5}, False),
+    ],
+)
+def test_a_decomposition_adds_up_or_is_refused(tokens, kind, settings, adds_up):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    ids = {"vocab_size": 7, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
+    config = getattr(transformers, f"{kind}Config")(**sizes, **ids, **settings)
+    model = transformers.AutoModelForCausalLM.from_config(config).requires_grad_(False)
+    for name, weight in model.named_parameters():
+        weight.zero_() if "mlp" in name or ".fc" in name else weight.normal_(std=0.3)
+    (site,) = probes.list_sites(model, "*:pattern")
+    if adds_up:
+        assert probes.value_decomposition(model, tokens, site).error < 1e-4
+        return
+    for instrument in probes.value_decomposition, probes.ov_table:
+        with pytest.raises(ValueError, match="a norm, a gate or a factor"):
+            instrument(model, tokens, site)

@@ -70,3 +70,28 @@ def test_a_graph_that_is_compiled_already_does_not_skip_a_site(tokens):
     assert compiled(tokens).any()
     with probes.edit(compiled, "_orig_mod.0", torch.zeros_like):
         assert not compiled(tokens).any()
+
+
+@pytest.mark.parametrize(
+    ("inputs", "cause"),
+    [
+        (torch.tensor([[1, 2], [7, 0]]), "token 7 is outside the model's vocabulary, 0 to 6"),
+        (torch.tensor([[1, -100]]), "token -100 is outside the model's vocabulary, 0 to 6"),
+    ],
+)
+def test_a_token_outside_the_vocabulary_is_named(subject, inputs, cause):
+    with pytest.raises(ValueError, match=cause):
+        probes.capture(subject.model, inputs, subject.stream.format(0), store=False)
+
+
+@pytest.mark.parametrize("kind", ["ours", "classic", "gpt2-sdpa"])
+def test_an_input_past_the_context_is_named(subjects, kind):
+    subject, limit = subjects(kind), 1024 if "gpt2" in kind else 12
+    with pytest.raises(ValueError, match=rf"has {limit + 3} positions, and the model .* {limit};"):
+        probes.capture(subject.model, torch.ones(1, limit + 3).long(), subject.stream.format(0), store=False)
+
+
+def test_an_error_with_another_cause_is_left_as_it_is(tokens):
+    model = nn.Sequential(nn.Embedding(7, 3), nn.Linear(4, 2))
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        forward(model, Feed.of(tokens))

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
@@ -194,3 +195,45 @@ def test_a_softmax_that_mixes_no_values_is_no_attention(tokens):
     assert probes.list_sites(model) == ["0", "1", "2"]
     with pytest.raises(ValueError, match="never fired"):
         capture(model, tokens, ":pattern")
+
+
+def test_an_input_that_is_passed_by_keyword_is_read_and_edited(subjects, tokens):
+    subject, layer = subjects("llama"), "model.layers.0"
+    found = capture(subject.model, tokens, [f"{layer}.self_attn:input", f"{layer}.input_layernorm"])
+    assert_close(*found.values())
+    logits = []
+    for site in found:
+        with probes.edit(subject.model, site, torch.neg):
+            logits.append(subject.logits(tokens))
+    assert_close(*logits)
+    assert not torch.allclose(logits[0], subject.logits(tokens))
+
+
+@pytest.mark.parametrize("time_major", [False, True])
+@pytest.mark.parametrize("n_sequences", [1, 6, 10])
+def test_a_row_for_each_token_comes_out_by_sequence(tokens, others, time_major, n_sequences):
+    class Flat(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.place, self.mix = nn.Embedding(7, 4), nn.Embedding(6, 4), nn.Linear(4, 3)
+
+        def forward(self, tokens):
+            x = (self.embed(tokens) + self.place(torch.arange(tokens.shape[1]))).transpose(0, int(time_major))
+            return self.mix(x.flatten(0, 1)).unflatten(0, x.shape[:2]).transpose(0, int(time_major))
+
+    model, tokens, others = Flat().requires_grad_(False), tokens[:n_sequences], others[:n_sequences]
+    found = capture(model, tokens, ["mix", "place"])
+    assert_close(found["mix"], model(tokens))
+    assert_close(found["place"], model.place.weight.expand(n_sequences, -1, -1))
+    patched = probes.patch(model, tokens, others, ["mix", "place"], positions=1)
+    assert_close(patched, model(tokens.where(torch.arange(6) != 1, others)))
+
+
+def test_heads_that_are_multiplied_as_rows_keep_their_axis(tokens):
+    model = transformers.BloomModel(
+        transformers.BloomConfig(vocab_size=7, hidden_size=16, n_layer=1, n_head=2)
+    )
+    sites = [f"h.0.self_attention{suffix}" for suffix in (":pattern", ":v", ":z", ".dense:input")]
+    pattern, v, z, merged = capture(model, tokens, sites).values()
+    assert_close(z, torch.einsum("bhqk,bkhd->bqhd", pattern, v))
+    assert_close(z.flatten(2), merged)

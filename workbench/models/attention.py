@@ -13,7 +13,7 @@ from workbench.models.past import Past
 
 Stream = Float[Tensor, "batch pos d_model"]
 Heads = Float[Tensor, "batch pos head d_head"]
-KeyMask = Bool[Tensor, "batch key"] | None
+KeyMask = Bool[Tensor, "#batch key"] | None
 SHORT_PAST = 48
 
 
@@ -70,7 +70,8 @@ class SelfAttention(Attention):
         q, k, v = self.hook_q(q), self.hook_k(k), self.hook_v(v)
         if self.cfg.positions == "rotary":
             start = 0 if past is None else past.position
-            q, k = self.hook_rot_q(positions.rotate(q, start)), self.hook_rot_k(positions.rotate(k, start))
+            q = self.hook_rot_q(positions.rotate(q, start, mask))
+            k = self.hook_rot_k(positions.rotate(k, start, mask))
         if past is not None:
             k, v = past.extend(self.layer, k, v)
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
@@ -99,20 +100,23 @@ class SelfAttention(Attention):
     def _bias(self, q: Tensor, k: Tensor, mask: KeyMask) -> Float[Tensor, "_batch _head query key"]:
         """What position adds to the scores: -inf on keys that a query may not see."""
         cfg, keys = self.cfg, torch.arange(k.shape[2], device=q.device)
-        distance: Int[Tensor, "query key"] = keys[-q.shape[2] :, None] - keys
+        distance: Int[Tensor, "_batch query key"] = (keys[-q.shape[2] :, None] - keys)[None]
         visible = distance >= 0 if cfg.causal else torch.ones_like(distance, dtype=torch.bool)
-        if cfg.window is not None:
-            visible = visible & (distance.abs() < cfg.window)
         if mask is not None:
             # Padding sees itself, so that no row of the softmax is empty.
-            visible = visible & (mask[:, None, None] | (distance == 0))
+            visible = visible & (mask[:, None] | (distance == 0))
+            if cfg.window is not None or cfg.positions == "alibi":
+                places = positions.places(mask)
+                distance = places[:, :, None] - places[:, None]
+        if cfg.window is not None:
+            visible = visible & (distance.abs() < cfg.window)
         if cfg.positions == "alibi":
             bias = positions.alibi(distance, cfg.n_heads, cfg.alibi_slope, q.dtype)
         elif cfg.positions == "window" and cfg.window is not None:
-            bias = self.b_window[:, positions.window_role(distance, cfg.window)].to(q.dtype)
+            bias = self.b_window[:, positions.window_role(distance, cfg.window)].transpose(0, 1).to(q.dtype)
         else:
-            bias = torch.zeros(1, 1, 1, dtype=q.dtype, device=q.device)
-        return torch.where(visible, bias[None], -torch.inf)
+            bias = torch.zeros(1, 1, 1, 1, dtype=q.dtype, device=q.device)
+        return torch.where(visible[:, None], bias, -torch.inf)
 
 
 class CrossAttention(Attention):

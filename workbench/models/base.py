@@ -86,6 +86,8 @@ class HookedModel(HookedRootModule, Configured):
 
     hook_dict: dict[str, Any]
     setup: Callable[[], None]
+    skips_padding = True
+    """Tells `probes` that a masked sequence gives what it gives alone, wherever its padding is."""
 
     def finish(self, seed: int | None, weights: Weights | None) -> None:
         """Load or draw the weights, move to the config's device and name the hook points."""

@@ -15,6 +15,7 @@ from transformer_lens import ActivationCache
 from workbench.errors import InputError
 from workbench.models.base import HookedModel, ModelConfig, Site, Weights, parameter, under_vmap
 from workbench.models.layers import Embed, Unembed
+from workbench.models.positions import takes_a_place
 from workbench.models.stack import as_tokens
 
 State = Float[Tensor, "batch d_model"]
@@ -57,6 +58,7 @@ class StepSite(Site):
     """A hook point inside the recurrence. It fires once per step, and `position` says which."""
 
     position = 0
+    fires_each_step = True
 
 
 class GRULayer(nn.Module):
@@ -206,6 +208,8 @@ class GRUEncoderDecoder(RecurrentModel):
     """
 
     cfg: GRUEncoderDecoderConfig
+    decodes_in_step = True
+    """Tells `probes` that the decoder's positions are the input's, padding included."""
 
     def __init__(
         self, cfg: GRUEncoderDecoderConfig, seed: int | None = None, weights: Weights | None = None
@@ -217,7 +221,7 @@ class GRUEncoderDecoder(RecurrentModel):
 
     def forward(self, tokens: Tensor, mask: Tensor | None = None) -> Float[Tensor, "batch pos classes"]:
         states = self.states(tokens, mask)
-        return self.decode(self.hook_encoding(states[:, -1]), states.shape[1])
+        return self.decode(self.hook_encoding(states[:, -1]), states.shape[1], mask)
 
     def states(
         self, tokens: Int[Tensor, "..."], mask: Tensor | None = None, start: State | None = None
@@ -226,7 +230,10 @@ class GRUEncoderDecoder(RecurrentModel):
         x, mask = self._inputs(tokens, mask)
         return self.encoder(x, start, mask)
 
-    def decode(self, encoding: State, length: int) -> Float[Tensor, "batch length classes"]:
-        """The logits that the decoder reads out of any vector."""
+    def decode(
+        self, encoding: State, length: int, mask: Tensor | None = None
+    ) -> Float[Tensor, "batch length classes"]:
+        """The logits that the decoder reads out of any vector. It waits where the input is padded."""
         encoding = encoding.to(self.embed.W_E)
-        return self.unembed(self.decoder(encoding.new_zeros(len(encoding), length, 1), encoding))
+        steps = None if mask is None else takes_a_place(mask.to(encoding.device, torch.bool))
+        return self.unembed(self.decoder(encoding.new_zeros(len(encoding), length, 1), encoding, steps))

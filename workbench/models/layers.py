@@ -10,9 +10,10 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 from workbench.errors import InputError
-from workbench.models.attention import CrossAttention, SelfAttention, Stream
+from workbench.models.attention import CrossAttention, KeyMask, SelfAttention, Stream
 from workbench.models.base import Site, parameter
 from workbench.models.config import StackConfig
+from workbench.models.positions import places
 
 EPSILON = 1e-5
 SMALL_VOCABULARY = 64
@@ -51,10 +52,17 @@ class PosEmbed(nn.Module):
         super().__init__()
         self.W_pos = parameter(n_ctx, d_model)
 
-    def forward(self, start: int, stop: int) -> Float[Tensor, "pos d_model"]:
-        if stop > len(self.W_pos):
-            raise InputError(f"the input has {stop} positions, and the model learned only {len(self.W_pos)}")
-        return self.W_pos[start:stop]
+    def forward(self, start: int, stop: int, mask: KeyMask = None) -> Float[Tensor, "... pos d_model"]:
+        n_ctx = len(self.W_pos)
+        if stop > n_ctx and (length := stop if mask is None else int(mask.sum(1).max())) > n_ctx:
+            raise InputError(
+                f"the input has {length} positions, and the model learned only {n_ctx}; shorten it"
+            )
+        return (
+            self.W_pos[start:stop]
+            if mask is None
+            else F.embedding(places(mask).clamp(max=n_ctx - 1), self.W_pos)
+        )
 
 
 class Unembed(nn.Module):

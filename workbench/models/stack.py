@@ -12,7 +12,7 @@ from workbench.models.base import Configured, Site, any_hooked
 from workbench.models.config import TransformerConfig
 from workbench.models.layers import Block, Embed, PosEmbed, Unembed, norm
 from workbench.models.past import Past
-from workbench.models.positions import sinusoidal
+from workbench.models.positions import places, sinusoidal
 from workbench.models.token_types import by_token_type, sees_types_alone
 
 
@@ -52,23 +52,28 @@ class Stack(Configured):
         resid = inputs
         if start_at_layer is None:
             tokens = as_tokens(inputs)
+            if mask is not None and mask.shape not in (tokens.shape, tokens[:1].shape):
+                raise InputError(
+                    f"the mask has shape {list(mask.shape)}, and the tokens {list(tokens.shape)}"
+                )
             plain = mask is None and past is None and not any_hooked(self.embed, self.hook_embed)
             if blocks and plain and sees_types_alone(self.cfg, blocks[0]):
                 resid = by_token_type(blocks.pop(0), self.embed, tokens)
             else:
-                resid = self._embed(tokens, 0 if past is None else past.position)
+                resid = self._embed(tokens, 0 if past is None else past.position, mask)
         for block in blocks:
             resid = block(resid, mask, past)
         if past is not None:
             past.position += resid.shape[1]
         return resid
 
-    def _embed(self, tokens: Int[Tensor, "batch pos"], start: int) -> Stream:
+    def _embed(self, tokens: Int[Tensor, "batch pos"], start: int, mask: KeyMask) -> Stream:
         resid, stop = self.hook_embed(self.embed(tokens)), start + tokens.shape[1]
         if self.cfg.positions == "learned":
-            code = self.pos_embed(start, stop)
+            code = self.pos_embed(start, stop, mask)
         elif self.cfg.positions == "sinusoidal":
-            code = sinusoidal(torch.arange(start, stop, device=resid.device), self.cfg.d_model, resid.dtype)
+            at = torch.arange(start, stop, device=resid.device) if mask is None else places(mask)
+            code = sinusoidal(at, self.cfg.d_model, resid.dtype)
         else:
             return resid
         return resid + self.hook_pos_embed(code.expand_as(resid))

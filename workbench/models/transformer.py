@@ -43,6 +43,11 @@ class HookedTransformer(HookedModel, Stack):
         resid = self.residual(tokens, mask, start_at_layer, stop_at_layer, past)
         return resid if stop_at_layer is not None else self.unembed(self.ln_final(resid))
 
+    @property
+    def rewinds(self) -> bool:
+        """Whether a past can be cut back to any earlier position."""
+        return self.cfg.causal and self.cfg.window is None
+
     def new_cache(self) -> Past:
         """An empty past, for reading a sequence piece by piece."""
         return Past(self.cfg.window)

@@ -1,0 +1,128 @@
+"""A model's inputs with their padding mask, in one form whatever form the user gave."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol, runtime_checkable
+
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor, nn
+
+
+@runtime_checkable
+class Tokens(Protocol):
+    """A batch that brings its own padding mask."""
+
+    @property
+    def tokens(self) -> Tensor: ...
+
+    @property
+    def mask(self) -> Tensor | None: ...
+
+
+Inputs = Tensor | Tokens | Mapping[str, Tensor]
+# The label, target or role of a token that is left out.
+IGNORE = -100
+
+
+@dataclass(frozen=True)
+class Feed:
+    """A model's inputs, checked and sliceable by sequence. The main tensor is passed by position."""
+
+    main: Tensor
+    mask: Bool[Tensor, "batch pos"] | None
+    keywords: Mapping[str, Tensor]
+    origin: "Feed | None" = field(default=None, repr=False, compare=False)
+    source_mask: Bool[Tensor, "batch pos"] | None = None
+    """For a base, the mask of the source that it is patched from, if that is another."""
+    known: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+    """What has been found out about running a model on these inputs, so that no batch finds it out again."""
+
+    @classmethod
+    def of(cls, inputs: Any, mask: Any = None) -> "Feed":
+        """Accept a tensor, an array, a batch, or keyword tensors such as a tokenizer returns."""
+        if not isinstance(inputs, Mapping) and isinstance(inputs, Tokens):
+            inputs, mask = inputs.tokens, inputs.mask if mask is None else mask
+        if isinstance(inputs, Mapping) and inputs:
+            keywords = {name: as_tensor(value, name) for name, value in inputs.items()}
+            mask = keywords.get("attention_mask", keywords.get("mask")) if mask is None else mask
+            keywords = {name: x for name, x in keywords.items() if name not in ("attention_mask", "mask")}
+            main = keywords.get("input_ids", next(iter(keywords.values())))
+        else:
+            keywords, main = {}, as_tensor(inputs, "the input")
+        if main.numel() == 0 or main.ndim == 0:
+            raise ValueError(f"the input is empty: its shape is {list(main.shape)}")
+        if main.ndim == 1:
+            raise ValueError(f"the input needs a batch axis, but its shape is {list(main.shape)}")
+        if mask is not None:
+            mask = as_tensor(mask, "the mask").to(main.device, torch.bool)
+            if mask.shape != main.shape[:2]:
+                raise ValueError(f"the mask has shape {list(mask.shape)}, not {list(main.shape[:2])}")
+        return cls(main, mask, keywords)
+
+    @classmethod
+    def beside(cls, model: nn.Module, inputs: Any, mask: Any = None) -> "Feed":
+        """The inputs on the model's device, so that no batch waits for a copy."""
+        return cls.of(inputs, mask).to(device_of(model))
+
+    def __len__(self) -> int:
+        return len(self.main)
+
+    @property
+    def length(self) -> int:
+        """The number of positions; 1 if the input is a batch of plain feature vectors."""
+        return 1 if self.main.ndim == 2 and self.main.is_floating_point() else self.main.shape[1]
+
+    @property
+    def ends(self) -> Int[Tensor, "batch 1"]:
+        """The position after each sequence's last real token."""
+        places = torch.arange(1, self.length + 1, device=self.main.device).expand(len(self), -1)
+        return (places if self.mask is None else places * self.mask).amax(1, keepdim=True)
+
+    @property
+    def whole(self) -> "Feed":
+        """The inputs that these were cut from."""
+        return self if self.origin is None else self.origin
+
+    @property
+    def decoder(self) -> "Feed | None":
+        """The decoder's own tokens and mask, where they were given."""
+        tokens, mask = (self.keywords.get(f"decoder_{name}") for name in ("input_ids", "attention_mask"))
+        return None if tokens is None else Feed(tokens, None if mask is None else mask.bool(), {})
+
+    def __getitem__(self, rows: slice | Tensor) -> "Feed":
+        return self._mapped(lambda x: x[rows])
+
+    def to(self, device: torch.device) -> "Feed":
+        return self._mapped(lambda x: moved(x, device))
+
+    def _mapped(self, function: Callable[[Tensor], Tensor]) -> "Feed":
+        mask, source_mask = (None if x is None else function(x) for x in (self.mask, self.source_mask))
+        keywords = {name: function(value) for name, value in self.keywords.items()}
+        return Feed(function(self.main), mask, keywords, self.whole, source_mask)
+
+
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy to a device; to a CUDA device, without waiting for the work queued there."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def as_tensor(value: Any, what: str) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.detach()
+    try:
+        return torch.tensor(value.to_numpy() if hasattr(value, "to_numpy") else value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise ValueError(f"{what} must be a tensor or a rectangular array of numbers ({error})") from None
+
+
+def require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+
+
+def device_of(model: nn.Module) -> torch.device:
+    require_module(model)
+    first = next(itertools.chain(model.parameters(), model.buffers()), None)
+    return torch.device("cpu") if first is None else first.device
