@@ -51,7 +51,7 @@ MODELS = {
 
 
 class OneLayer(nn.Module):
-    """Zhong et al.'s model, which is in no standard layout. Without `softmax`, every attention weight is 1."""
+    """Zhong et al.'s model, in no standard layout. Without `softmax`, every attention weight is 1."""
 
     def __init__(self, state: State, softmax: bool) -> None:
         super().__init__()

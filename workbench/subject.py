@@ -48,7 +48,7 @@ class Subject(Generic[AnyTask]):
         if not isinstance(model, nn.Module):
             hint = "; read a checkpoint with wb.import_model" * (not hasattr(model, "model"))
             raise InputError(f"the model must be a torch.nn.Module, not a {type(model).__name__}{hint}")
-        if not isinstance(task, Task):
+        if not issubclass(type(task), Task):
             got = f"the class {task.__name__}" if isinstance(task, type) else f"a {type(task).__name__}"
             raise InputError(f"the task must be an instance of wb.Task, not {got}")
         if not 0 < effort <= 1000:
@@ -78,10 +78,13 @@ class Subject(Generic[AnyTask]):
     def device(self) -> torch.device:
         return device_of(self.model)
 
+    def seed_for(self, stream: int) -> int:
+        return 1000 * self.seed + stream
+
     def sample(self, n: int, stream: int, task: Task | None = None) -> Batch:
         """Sequences with their latents. Each use has its own `stream`, and so fresh ones."""
         task = task or self.task
-        batch = task.sample(n, 1000 * self.seed + stream, device="cpu")
+        batch = task.sample(n, self.seed_for(stream), device="cpu")
         if not isinstance(batch.tokens, Tensor) or not isinstance(batch.targets, Tensor):
             raise InputError(f"{type(task).__name__}.draw must return a wb.Batch of tensors")
         targets = batch.targets[:, None] if batch.targets.ndim == 1 else batch.targets

@@ -31,6 +31,7 @@ class Layer:
     name: str
     parts: dict[str, tuple[str, ...]]
     pattern: str | None = None
+    n_heads: int = 0
     in_decoder: bool = False
 
 
@@ -52,9 +53,9 @@ class Anatomy:
 
 
 def anatomy_of(model: nn.Module, example: Feed, streams: Sequence[str] = ()) -> Anatomy:
-    """`example` needs several sequences, and more positions than that. `streams` overrides what is inferred."""
+    """`example` needs several sequences, and more positions than that. `streams` overrides inference."""
     with evaluating(model):
-        found = _from_hook_names(model) or _Graph(model, example).anatomy()
+        found = _from_hook_names(model, example) or _Graph(model, example).anatomy()
         if not streams:
             return found
         sites = tuple(name if found.model is model else f"model.{name}" for name in streams)
@@ -73,7 +74,13 @@ def _firings(model: nn.Module, site: str, example: Feed) -> list[Tensor]:
     return []
 
 
-def _from_hook_names(model: nn.Module) -> Anatomy | None:
+def _heads(model: nn.Module, site: str, example: Feed) -> tuple[str | None, int]:
+    """A pattern's site and number of heads; none where a module attends twice under the one name."""
+    seen = _firings(model, site, example[:1])
+    return (site, seen[0].shape[1]) if len(seen) == 1 and seen[0].ndim == 4 else (None, 0)
+
+
+def _from_hook_names(model: nn.Module, example: Feed) -> Anatomy | None:
     names = dict.fromkeys([*getattr(model, "hook_dict", ()), *dict(model.named_modules())])
     layers, streams, carriers = [], [], []
     numbers: Counter[str] = Counter()
@@ -91,7 +98,8 @@ def _from_hook_names(model: nn.Module) -> Anatomy | None:
         if not hasattr(model.get_submodule(path), "mlp"):
             parts.pop("MLP", None)
         pattern = f"{path}.attn.hook_pattern"
-        layers.append(Layer(label, parts, pattern if pattern in names else None, side == "decoder"))
+        heads = _heads(model, pattern, example) if pattern in names else (None, 0)
+        layers.append(Layer(label, parts, *heads, side == "decoder"))
         if side != "decoder":
             embedding = next((n for n in names if n.endswith("hook_embed")), None) if recurrent else name
             streams += [("embedding", embedding)] if embedding and not streams else []
@@ -123,7 +131,7 @@ class _Graph:
                 continue
             # A layer starts with whatever moves information between positions.
             if not layers or attends is not None or set(parts) != {"MLP"} or "MLP" in layers[-1].parts:
-                layers.append(Layer(f"L{len(layers)}", {}, self._pattern(attends)))
+                layers.append(Layer(f"L{len(layers)}", {}, *self._pattern(attends)))
                 inputs.append(start)
                 outputs.append(None)
             layers[-1].parts.update(parts)
@@ -162,13 +170,11 @@ class _Graph:
 
         return next(filter(attends, self.values[start + 1 : stop + 1]), None)
 
-    def _pattern(self, attention: Value | None) -> str | None:
-        """A module that attends twice has one name for both patterns, and so is left unread."""
+    def _pattern(self, attention: Value | None) -> tuple[str | None, int]:
         if attention is None:
-            return None
+            return None, 0
         site = ".".join(filter(None, ["model", attention.module])) + ":pattern"
-        seen = _firings(Opened(self.model, {}), site, self.example)
-        return site if len(seen) == 1 and seen[0].ndim == 4 else None
+        return _heads(Opened(self.model, {}), site, self.example)
 
     def _branches(self, start: int, stop: int) -> dict[str, tuple[str, ...]]:
         """If one stream is the one before it plus some terms: those terms, by what they are."""

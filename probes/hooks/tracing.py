@@ -4,7 +4,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import islice
 from types import CodeType
@@ -72,7 +72,12 @@ class Watching(TorchFunctionMode):
                 place = *line, name, index
                 edited = self.visit(Call(name, place, self.counts[place]), output, (args, kwargs))
                 self.counts[place] += 1
-                if edited is not None and edited is not output:
+                if edited is None or edited is output:
+                    continue
+                if args and output is args[0]:
+                    # The call worked in place, so the model may read on without taking its result.
+                    output.copy_(edited)
+                else:
                     outputs[index], replaced = edited, True
         return tree_unflatten(outputs, structure) if replaced else result
 
@@ -85,17 +90,21 @@ def _span(code: CodeType, offset: int) -> tuple[int | None, ...]:
 
 def trace(model: nn.Module, feed: Feed) -> list[Value]:
     """The values on a path from the input to the logits, in order. Call it under `evaluating`."""
+    with torch.inference_mode(False):
+        feed = replace(feed, main=feed.main.clone())
     source = Value(Call("input", None, 0), feed.main.shape, feed.main.is_floating_point(), (), "")
     values, running = [source], [""]
     # Each tensor is kept, so that no other can take its id.
-    known: dict[int, tuple[int, Tensor]] = {id(feed.main): (0, feed.main)}
+    known: dict[int, tuple[int, Tensor, int]] = {id(feed.main): (0, feed.main, feed.main._version)}
 
     def note(call: Call, output: Tensor, arguments: Sequence[Any]) -> None:
         parents = tuple(dict.fromkeys(known[id(x)][0] for x in tree_flatten(arguments)[0] if id(x) in known))
         # A padding mask made from the tokens is no path for their content, and nor is a tensor of zeros.
         borrows_shape = call.function.endswith("_like") or call.function.startswith("new_")
-        if parents and output.dtype != torch.bool and not borrows_shape:
-            known[id(output)] = len(values), output
+        # A call such as `.to` may hand back its argument, which the model still holds under its old name.
+        untouched = id(output) in known and known[id(output)][2] == output._version
+        if parents and output.dtype != torch.bool and not borrows_shape and not untouched:
+            known[id(output)] = len(values), output, output._version
             values.append(Value(call, output.shape, output.is_floating_point(), parents, running[-1]))
 
     def enter(path: str, *_: Any) -> None:
@@ -109,7 +118,7 @@ def trace(model: nn.Module, feed: Feed) -> list[Value]:
             if not isinstance(module, torch.jit.ScriptModule):
                 stack.enter_context(module.register_forward_pre_hook(partial(enter, path)))
                 stack.enter_context(module.register_forward_hook(leave))
-        with Watching(model, note):
+        with torch.inference_mode(False), torch.no_grad(), Watching(model, note):
             logits = logits_of(forward(model, feed))
     return _leading_to(values, known[id(logits)][0]) if id(logits) in known else []
 
@@ -121,7 +130,7 @@ def _leading_to(values: list[Value], last: int) -> list[Value]:
             kept.update(values[number].parents)
     renumbered = {old: new for new, old in enumerate(sorted(kept))}
     return [
-        Value(v.call, v.shape, v.is_float, tuple(renumbered[p] for p in v.parents), v.module)
+        replace(v, parents=tuple(renumbered[p] for p in v.parents))
         for v in (values[old] for old in renumbered)
     ]
 
@@ -149,7 +158,7 @@ class Opening:
 
 
 class Opened(nn.Module):
-    """A model, as `model`, with some of its inner values passed through submodules, which makes them sites."""
+    """A model, as `model`, with some inner values passed through submodules, which makes them sites."""
 
     def __init__(self, model: nn.Module, openings: Mapping[str, Opening]) -> None:
         super().__init__()

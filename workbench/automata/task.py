@@ -24,6 +24,8 @@ from workbench.models.transformer import HookedTransformer
 from workbench.task import UNSCORED, Batch, Task
 
 MAX_NUMBERED_ELEMENTS, MAX_COUNTED_SYMBOLS = 50_000, 128
+SKEWS, STRETCHES = (0.05, 0.25, 0.75, 0.95), (2, 4)
+_MOST_SKEWED, _LONGEST_STRETCH = 3, 2**14
 
 
 class Simulation(Task):
@@ -141,7 +143,9 @@ class Simulation(Task):
             return generate(model, tokens[:, :1], given=tokens[:, 1:], class_tokens=notes)[:, ::2] - offset
         tokens = tokens.clone()
         for place in range(1, tokens.shape[1], 2):
-            written = offset + model(tokens[:, :place])[:, -1].argmax(-1)
+            read = Batch(tokens[:, :place], tokens[:, :place])
+            # A model may have spare classes, and there is no token to write them as.
+            written = offset + super().answer(model, read)[:, -1].clamp(max=self.n_classes - 1)
             tokens[:, place] = written.where(tokens[:, place] == GENERATE, tokens[:, place])
         return tokens[:, 1::2] - offset
 
@@ -150,6 +154,19 @@ class Simulation(Task):
         if (len(varied.vocab), varied.n_classes) != (len(self.vocab), self.n_classes):
             raise InputError(f"changing {', '.join(changes)} changes the tokens or classes of the model")
         return varied
+
+    def shifts(self) -> dict[str, Task]:
+        """One symbol made rare or common, with the others in their old proportions; then longer inputs."""
+        names, old = self.automaton.symbols, np.array(self.symbol_probabilities)
+        shifts: dict[str, Task] = {}
+        for symbol in [1] if len(old) == 2 else range(min(len(old), _MOST_SKEWED)):
+            others = np.where(np.arange(len(old)) == symbol, 0, old)
+            for share in SKEWS if others.any() else ():
+                new = others / others.sum() * (1 - share)
+                new[symbol] = share
+                shifts[f"Pr({names[symbol]}) = {share}"] = self.vary(probabilities=new.tolist())
+        lengths = [n * self.length for n in STRETCHES if n * self.length <= _LONGEST_STRETCH]
+        return shifts | {f"length {length}": self.vary(length=length) for length in lengths}
 
     def for_training(self) -> "Simulation":
         return self if self.label_probability == 1 else _SparselyLabelled(**dict(self))

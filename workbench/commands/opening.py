@@ -70,7 +70,7 @@ def _is_checkpoint(path: Path) -> bool:
 def _task(given: argparse.Namespace) -> "Task":
     if given.task is None:
         raise InputError(f"{given.model} does not say what it was trained on: pass --task FILE.py:TASK")
-    task = load_task(given.task)
+    task: Any = load_task(given.task)
     try:
         return task() if isinstance(task, type) else task
     except InputError as error:

@@ -108,9 +108,9 @@ class Diagnosis(Result):
         size = sum(weight.numel() for weight in subject.model.parameters())
         settings = ", ".join(f"{name} = {value!s:.60}" for name, value in subject.task if value is not None)
         facts = (
-            f"The model has {size:,} parameters. The task is `{type(subject.task).__name__}`, with {settings}. "
-            f"Every number was measured on sequences drawn for this page, with seed {subject.seed} and effort "
-            f"{subject.effort:g}. Positions count from 0, and intervals are 95% ones."
+            f"The model has {size:,} parameters. The task is `{type(subject.task).__name__}`, with "
+            f"{settings}. The sequences were drawn with seed {subject.seed} and effort {subject.effort:g}. "
+            f"Intervals are 95% ones. Positions count from 0{', except in section 1' * bool(study)}."
         )
         sections.append(Section("The model and the task", (facts,)))
         title = title or f"Diagnosis of a model on {type(subject.task).__name__}"

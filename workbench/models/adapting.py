@@ -88,7 +88,7 @@ def adapt(
 
     Args:
         tokens: the module's number for each of the task's tokens.
-        prefix: what the module reads first, such as its BoS, in its own numbers. The outputs there are dropped.
+        prefix: what the module reads first, such as its BoS, in its numbers. Those outputs are dropped.
         classes: the module's number for each of the task's classes. Its other outputs are dropped.
         streams: the module's sites that carry the residual stream into each layer, or its recurrent state,
             where they cannot be inferred.

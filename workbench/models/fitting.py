@@ -66,9 +66,9 @@ def unreadable(model: nn.Module, task: Task, batch: Batch) -> str | None:
             f"the input has {length} tokens, and the model's context holds only {context}: "
             "use a shorter length"
         )
-    cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+    cause = " ".join(f"{type(error).__name__}: {error}".removeprefix("InputError: ").split())
     return (
-        f"the model cannot be run on tokens of shape {list(batch.tokens.shape)} ({' '.join(cause.split()):.200}); "
+        f"the model cannot be run on tokens of shape {list(batch.tokens.shape)} ({cause:.200}); "
         "it must take [batch, pos] token numbers, at the task's length, and return logits"
     )
 
@@ -104,7 +104,7 @@ def fitted(model: nn.Module, task: Task, batch: Batch) -> nn.Module:
     answers(model, task, batch)
     if logits.shape[-1] < task.n_classes:
         raise InputError(
-            f"the task has {task.n_classes} classes, and the model gives {logits.shape[-1]} logits an output: "
+            f"the task has {task.n_classes} classes, and the model gives {logits.shape[-1]} logits: "
             "check the task's `n_classes`, and that the model returns one logit for each class"
         )
     if logits[batch.targets != UNSCORED].isnan().any():

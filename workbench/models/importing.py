@@ -117,7 +117,7 @@ def _build(
     for name, axes in _SIZES.items():
         if name not in state or state[name].ndim != axes:
             raise InputError(
-                f"the tensor {name} is missing, or not of {axes} axes (the first here is {next(iter(state))}), "
+                f"the tensor {name} is missing, or not of {axes} axes (the first is {next(iter(state))}), "
                 f"so this is no whole TransformerLens state dict; {_OTHER_LAYOUT}"
             )
     if feature := lacking(stated.get):

@@ -11,13 +11,13 @@ from workbench.automata.algebra.quotients import abelian_classes
 from workbench.automata.diagnosis import heads, measure
 from workbench.automata.diagnosis.pairs import Pairs, answered_pairs
 from workbench.automata.diagnosis.patching import Spread
-from workbench.automata.diagnosis.subject import Subject
 from workbench.automata.diagnosis.tracking import Record
 from workbench.automata.diagnosis.verdict import Part
 from workbench.automata.experiments.planted import on_quotient, random_automaton, rotated, side_by_side
 from workbench.errors import InputError
 from workbench.models.conversion import to_upstream
 from workbench.models.kinds import config_for
+from workbench.subject import Subject
 from workbench.task import accuracy
 from workbench.training.loop import train
 
@@ -123,6 +123,13 @@ def test_automata_with_resets(name, method, length, mechanism):
 def test_random_automata_never_get_a_wrong_name(seed):
     for method, mechanism in (("scan", "scan"), ("krohn-rhodes", "flat")):
         assert diagnose(*planted(random_automaton(seed), method), **QUICK).mechanism == mechanism
+
+
+@pytest.mark.parametrize("ending", ["1101", "011", "110100"])
+@pytest.mark.parametrize("method", ["krohn-rhodes", "scan"])
+def test_a_look_up_of_the_last_few_symbols_is_not_sequential(ending, method):
+    found = diagnose(*planted(wb.automata.from_regex(f"(0|1)*{ending}"), method), **QUICK)
+    assert found.mechanism in ("flat", "undetermined")
 
 
 def test_a_head_on_the_latest_wall_contact_is_recognised():
@@ -288,7 +295,7 @@ def test_a_sweep_row():
 
 
 @pytest.mark.parametrize(
-    ("task", "cause"), [(Simulation("parity", 9), "reads 8"), (Simulation("C3", 8), "d_vocab_out = 3")]
+    ("task", "cause"), [(Simulation("parity", 9), "holds only 8"), (Simulation("C3", 8), "3 classes")]
 )
 def test_a_model_that_does_not_fit_the_task_is_refused(task, cause):
     with pytest.raises(InputError, match=cause):
@@ -297,5 +304,5 @@ def test_a_model_that_does_not_fit_the_task_is_refused(task, cause):
 
 @pytest.mark.parametrize("instrument", [diagnose, extract])
 def test_an_upstream_model_keeps_its_limit_on_length(instrument):
-    with pytest.raises(InputError, match="reads 8"):
+    with pytest.raises(InputError, match="holds only 8"):
         instrument(to_upstream(construct(load("parity"), "scan", 8)), Simulation("parity", 9))

@@ -9,9 +9,9 @@ from workbench.automata.diagnosis import measure
 from workbench.automata.diagnosis.forecast import skewed
 from workbench.automata.diagnosis.pairs import answered_pairs
 from workbench.automata.diagnosis.risk import Risk
-from workbench.automata.diagnosis.subject import Subject
 from workbench.automata.experiments.planted import on_quotient
 from workbench.errors import InputError
+from workbench.subject import Subject
 from workbench.task import accuracy
 
 PARITY = Simulation("parity", 32)

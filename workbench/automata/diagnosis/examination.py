@@ -6,31 +6,34 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from torch import nn
 
 from workbench.automata.algebra.quotients import abelian_classes
+from workbench.automata.diagnosis import in_symbols
 from workbench.automata.diagnosis.forecast import Forecast, skewed
 from workbench.automata.diagnosis.heads import head_roles
+from workbench.automata.diagnosis.in_symbols import Simulator
 from workbench.automata.diagnosis.readouts import probe_table, shuffling
 from workbench.automata.diagnosis.result import Diagnosis
-from workbench.automata.diagnosis.subject import Subject
 from workbench.automata.diagnosis.tracking import Classes, Record, accuracy_by_position, spell_classes
 from workbench.automata.diagnosis.verdict import Part, Verdict, decide
 from workbench.automata.task import Simulation
-from workbench.models.conversion import as_workbench
+from workbench.subject import Subject
 
 _SWEEP_EFFORT = 0.5
 
 
-@torch.no_grad()
 def diagnose(model: nn.Module, task: Simulation, *, seed: int = 0, effort: float = 1.0) -> Diagnosis:
     """Name the mechanism: flat, scan, sequential, quotient, mixed or undetermined.
 
     `task` should be the one that the model was trained on. `effort` scales the number of sequences used.
     """
-    subject = Subject(as_workbench(model), task, seed, effort)
-    record = Record.of(subject)
+    return examine(Subject.of(model, task, seed, effort))
+
+
+def examine(subject: Subject) -> Diagnosis:
+    subject = in_symbols.checked(subject)
+    task, record = subject.task, Record.of(subject)
     verdict = decide(subject, record)
     of_states = _views(task, verdict)
     of_answers = of_states if task.is_direct else {"label": np.arange(task.n_classes)}
@@ -49,13 +52,13 @@ def diagnose(model: nn.Module, task: Simulation, *, seed: int = 0, effort: float
         shuffling=shuffling(subject, of_answers),
         heads=head_roles(subject),
         forecast=Forecast.of(subject, record, verdict.mechanism),
+        subject=subject,
     )
 
 
-@torch.no_grad()
 def measure(model: nn.Module, task: Simulation) -> dict[str, Any]:
     """A sweep's columns: the mechanism, its spans by layer, and the audit of its forecast."""
-    subject = Subject(model, task, effort=_SWEEP_EFFORT)
+    subject = in_symbols.checked(Subject.of(model, task, effort=_SWEEP_EFFORT))
     record = Record.of(subject)
     verdict = decide(subject, record)
     spans = [" ".join(map(str, part.spread.typical_spans)) for part in verdict.parts if part.spread]
@@ -63,14 +66,17 @@ def measure(model: nn.Module, task: Simulation) -> dict[str, Any]:
     return {"mechanism": verdict.mechanism, "spans": " / ".join(spans)} | audit(subject, forecast, usual)
 
 
-@torch.no_grad()
-def audit(subject: Subject, forecast: Forecast, usual: float) -> dict[str, float]:
+def audit(subject: Simulator, forecast: Forecast, usual: float) -> dict[str, float]:
     """Means over the skewed token probabilities. `unchanged_error` is that of expecting `usual` accuracy."""
     shifts, rows = skewed(subject.task).values(), []
     for shifted in shifts:
         other = replace(subject, task=shifted)
-        symbols = other.draw(other.rows(0.2 / len(shifts), shifted.length, least=64, most=512), stream=8)
-        actual = float((other.answers(symbols) == other.truth(symbols)).float().mean())
+        symbols = in_symbols.draw(
+            other, in_symbols.rows(other, 0.2 / len(shifts), shifted.length, least=64, most=512), stream=8
+        )
+        actual = float(
+            (in_symbols.answers(other, symbols) == in_symbols.truth(other, symbols)).float().mean()
+        )
         expected = forecast.accuracy(shifted)
         rows.append([actual, expected, abs(expected - actual), abs(usual - actual)])
     names = "skewed_accuracy", "skewed_forecast", "forecast_error", "unchanged_error"

@@ -15,12 +15,13 @@ from torch import nn
 
 from probes import Result
 from workbench.automata.automaton import Automaton, from_table
+from workbench.automata.diagnosis import in_symbols
 from workbench.automata.diagnosis.forecast import skewed
-from workbench.automata.diagnosis.subject import Subject
+from workbench.automata.diagnosis.in_symbols import Simulator
 from workbench.automata.sampling import Sequences, walk
 from workbench.automata.task import Simulation
 from workbench.errors import InputError
-from workbench.models.conversion import as_workbench
+from workbench.subject import Subject
 
 Word = tuple[int, ...]
 MAX_TRANSITIONS = 20_000
@@ -56,7 +57,6 @@ class Extraction(Result):
         return self.automaton.plot()
 
 
-@torch.no_grad()
 def extract(
     model: nn.Module, task: Simulation, *, rounds: int = 4, seed: int = 0, effort: float = 1.0
 ) -> Extraction:
@@ -64,15 +64,19 @@ def extract(
 
     A network need not be regular, so L* stops after `rounds` hypotheses, and the most faithful one is kept.
     """
-    subject, target = Subject(as_workbench(model), task, seed, effort), task.automaton
+    subject, target = in_symbols.checked(Subject.of(model, task, seed, effort)), task.automaton
     if rounds < 1:
         raise InputError(f"rounds must be 1 or more, not {rounds}")
     if target.n_states * target.n_symbols > MAX_TRANSITIONS:
         raise InputError(
             f"L* asks about each transition in turn, and the limit is {MAX_TRANSITIONS:,} of them"
         )
-    n = subject.rows(0.1, task.length, least=16, most=1024)
-    network, sample, fresh = _Network(subject), subject.draw(n, stream=6), subject.draw(n, stream=7)
+    n = in_symbols.rows(subject, 0.1, task.length, least=16, most=1024)
+    network, sample, fresh = (
+        _Network(subject),
+        in_symbols.draw(subject, n, stream=6),
+        in_symbols.draw(subject, n, stream=7),
+    )
     teacher = _Teacher(network, sample)
     with suppress(_Spent):
         run_Lstar(
@@ -80,10 +84,12 @@ def extract(
             max_learning_rounds=rounds, cache_and_non_det_check=False, print_level=0,
         )  # fmt: skip
     best = max(teacher.hypotheses, key=lambda h: (_outputs(h, sample) == teacher.answers).sum())
-    agreement = float((_outputs(best, fresh) == subject.answers(fresh)).float().mean())
+    agreement = float((_outputs(best, fresh) == in_symbols.answers(subject, fresh)).float().mean())
     difference, every = _difference(best, task), _every_word(subject)
     pools = [every, sample]
-    pools += [replace(subject, task=shift).draw(n // 4, stream=9) for shift in skewed(task).values()]
+    pools += [
+        in_symbols.draw(replace(subject, task=shift), n // 4, stream=9) for shift in skewed(task).values()
+    ]
     pools.append(torch.arange(target.n_symbols)[:, None].expand(-1, task.length))
     pools += [torch.tensor([difference])] if difference and len(difference) <= task.length else []
     shortest = _shortest_failure(subject, pools)
@@ -95,7 +101,7 @@ class _Spent(Exception):
 
 
 class _Network(SUL):
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, subject: Simulator) -> None:
         super().__init__()
         self.subject, self.word = subject, ()
         self.known: dict[Word, list[int]] = {(): [subject.task.classes[subject.task.automaton.start]]}
@@ -127,7 +133,7 @@ class _Teacher(Oracle):
 
     def __init__(self, network: _Network, sample: Sequences) -> None:
         super().__init__(list(range(network.subject.task.automaton.n_symbols)), network)
-        self.sample, self.answers = sample, network.subject.answers(sample)
+        self.sample, self.answers = sample, in_symbols.answers(network.subject, sample)
         self.hypotheses: list[Automaton] = []
         self.satisfied = False
 
@@ -149,11 +155,11 @@ class _Teacher(Oracle):
         return word
 
 
-def _answers(subject: Subject, symbols: Sequences) -> Sequences:
+def _answers(subject: Simulator, symbols: Sequences) -> Sequences:
     """The network's answers. Past an illegal move, which it never saw, the target's stand in."""
-    target, answers = subject.task.automaton, subject.answers(symbols)
+    target, answers = subject.task.automaton, in_symbols.answers(subject, symbols)
     if target.legal_only and target.sink is not None:
-        return answers.where(walk(target, symbols) != target.sink, subject.truth(symbols))
+        return answers.where(walk(target, symbols) != target.sink, in_symbols.truth(subject, symbols))
     return answers
 
 
@@ -184,18 +190,20 @@ def _difference(machine: Automaton, task: Simulation) -> Word | None:
     return None
 
 
-def _every_word(subject: Subject) -> Sequences:
+def _every_word(subject: Simulator) -> Sequences:
     base, length = subject.task.automaton.n_symbols, 1
-    while length < subject.task.length and base ** (length + 1) <= subject.rows(0.2, length + 1, 16, 4096):
+    while length < subject.task.length and base ** (length + 1) <= in_symbols.rows(
+        subject, 0.2, length + 1, 16, 4096
+    ):
         length += 1
     return torch.tensor(list(product(range(base), repeat=length)))
 
 
-def _shortest_failure(subject: Subject, pools: list[Sequences]) -> Word | None:
+def _shortest_failure(subject: Simulator, pools: list[Sequences]) -> Word | None:
     """The shortest failure in the pools, then shortened for as long as leaving out a symbol keeps it one."""
 
     def search(symbols: Sequences) -> Word | None:
-        return _shortest_marked(symbols, _answers(subject, symbols) != subject.truth(symbols))
+        return _shortest_marked(symbols, _answers(subject, symbols) != in_symbols.truth(subject, symbols))
 
     word = min(filter(None, map(search, pools)), key=len, default=None)
     while word and len(word) > 1:

@@ -28,6 +28,21 @@ _SPREADS = {
     "mixed": "Parts of the state travel by different means",
     "sequential": "No layer carries a difference across most of the window",
 }
+CAPTIONS = {
+    "prefixes": "Two inputs differ only in their opening. The stream at a prefix of positions is copied "
+    "from one into the other, and the line is the shortest prefix that brings the last answer with it. "
+    "The window is the length of these inputs, which may be less than the task's.",
+    "middle": "One position is copied, at every layer, from an input with the same symbol there but "
+    "another state.",
+    "accuracy": "Dotted lines are the best guess from the position and the latest symbol alone.",
+    "probes": "Ridge probes, scored on held-out sequences. White is the better of the untrained copy's "
+    "score and the majority class, and dark blue is perfect. The CSV has any label past the sixth.",
+    "heads": "A head's role is the ideal pattern nearest to its own. The role is confirmed if ablating the "
+    "head hurts, and that pattern can stand in for it. A counter's ideal keeps the head's own weight on "
+    "each symbol. A head near no ideal, or one that does not matter, has no blue bar.",
+    "forecast": "Other probabilities are extrapolated from errors and near misses on the training "
+    "distribution. Longer inputs, where the model can read them, follow a rule for its mechanism.",
+}
 _MOST_PANELS = 6
 
 

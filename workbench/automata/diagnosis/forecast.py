@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -11,31 +12,31 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from probes import Result, theme
+from workbench.automata.diagnosis.in_symbols import Simulator
 from workbench.automata.diagnosis.risk import Risk
-from workbench.automata.diagnosis.subject import Subject
-from workbench.automata.diagnosis.tracking import Record, commonest
+from workbench.automata.diagnosis.tracking import Record
 from workbench.automata.sampling import Sequences, draw_runs
 from workbench.automata.task import Simulation
+from workbench.diagnosis.guessing import commonest
 from workbench.errors import InputError
+from workbench.task import UNSCORED
 
-SKEWS, STRETCHES = (0.05, 0.25, 0.75, 0.95), (2, 4)
-_MOST_SKEWED, _FORECAST_TOKENS = 3, 2**14
+_FORECAST_TOKENS = 2**14
+
+
+def _standard_shifts(task: Simulation) -> dict[str, Simulation]:
+    """Not a subclass's own, which a forecast may know nothing about."""
+    return cast(dict[str, Simulation], Simulation.shifts(task))
 
 
 def skewed(task: Simulation) -> dict[str, Simulation]:
-    """The task with one symbol made rare or common, and the others in their old proportions."""
-    names, old = task.automaton.symbols, np.array(task.symbol_probabilities)
-    shifts = {}
-    for symbol in [1] if len(old) == 2 else range(min(len(old), _MOST_SKEWED)):
-        others = np.where(np.arange(len(old)) == symbol, 0, old)
-        for share in SKEWS if others.any() else ():
-            new = others / others.sum() * (1 - share)
-            new[symbol] = share
-            shifts[f"Pr({names[symbol]}) = {share}"] = task.vary(probabilities=new.tolist())
-    return shifts
+    """The shifts that keep the length."""
+    return {
+        name: shifted for name, shifted in _standard_shifts(task).items() if shifted.length == task.length
+    }
 
 
-def _holds_at_any_length(subject: Subject, mechanism: str) -> bool:
+def _holds_at_any_length(subject: Simulator, mechanism: str) -> bool:
     """One step's rule does, and so does a look at the latest write, unless they lean on absolute positions.
 
     A counter's sums and a scan's depth are tied to the length.
@@ -43,7 +44,16 @@ def _holds_at_any_length(subject: Subject, mechanism: str) -> bool:
     moves = subject.task.automaton.moves
     only_writes = ((moves == moves[0]).all(0) | (np.arange(len(moves)) == moves.T).all(1)).all()
     local = mechanism == "sequential" or (mechanism == "flat" and only_writes)
-    return bool(local) and subject.positions not in ("learned", "sinusoidal")
+    return bool(local) and not _knows_absolute_positions(subject)
+
+
+def _knows_absolute_positions(subject: Simulator) -> bool:
+    """Whether one token's embedding changes along the input. A model with none to read is taken to."""
+    if not subject.anatomy.streams:
+        return True
+    site, same = subject.anatomy.streams[0][1], subject.task.label(torch.zeros(1, subject.task.length).long())
+    embedded = subject.capture(same, site, store=False)[site][0, subject.offset :: subject.task.stride]
+    return not embedded.allclose(embedded[0])
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +71,7 @@ class Forecast(Result):
     longest: float = field(repr=False)
 
     @classmethod
-    def of(cls, subject: Subject, record: Record, mechanism: str) -> "Forecast":
+    def of(cls, subject: Simulator, record: Record, mechanism: str) -> "Forecast":
         task, size = subject.task, subject.task.n_classes
         blind = 1 - float((record.guesses(np.arange(size)) == record.truth)[:, task.length // 2 :].mean())
         wrong = record.truth != record.answers
@@ -72,12 +82,14 @@ class Forecast(Result):
         repeats = np.divide(usual, errors, out=np.ones(size), where=errors > 0)
         beyond = None if _holds_at_any_length(subject, mechanism) else blind
         risk = Risk.fit(record.symbols.numpy(), record.margins, blind)
-        return cls(task, risk, mistakes, repeats, beyond, subject.longest)
+        return cls(task, risk, mistakes, repeats, beyond, np.floor(subject.longest / task.stride))
 
     def chances(self, symbols: Sequences) -> Float[np.ndarray, "batch pos"]:
         """The chance that each answer is wrong."""
         if symbols.shape[1] > self.longest:
-            raise InputError(f"the input has {symbols.shape[1]} symbols, and the model reads {self.longest}")
+            raise InputError(
+                f"the input has {symbols.shape[1]} symbols, and the model reads {self.longest:.0f}"
+            )
         seen = self.risk(symbols[:, : self.task.length].cpu().numpy())
         extra = np.full((len(seen), symbols.shape[1] - seen.shape[1]), self.beyond or 0.0)
         return np.concatenate([seen, np.maximum(extra, seen[:, -1:])], 1)
@@ -92,20 +104,25 @@ class Forecast(Result):
         symbols = draw_runs(task.automaton, task.symbol_probabilities, n, task.length, generator)[0]
         return 1 - float(self.chances(symbols).mean())
 
-    def predict(self, tokens: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch pos"]:
+    def predict(
+        self, tokens: Int[Tensor, "batch pos"], mask: Tensor | None = None
+    ) -> Int[Tensor, "batch pos"]:
         """The model's likeliest answers: the right one, or its usual mistake where that is likelier."""
         tokens, stride = torch.atleast_2d(torch.as_tensor(tokens)), self.task.stride
+        if mask is not None:
+            real = mask.to(tokens.device, torch.bool).view_as(tokens)
+            real_first = (~real).byte().argsort(dim=1, stable=True)
+            expected = self.predict(tokens.where(real, 0).gather(1, real_first))
+            return expected.scatter(1, real_first, expected).where(real, UNSCORED)
         symbols = tokens[:, ::stride].cpu()
         truth, wrong = self.task.label(symbols).targets[:, ::stride].numpy(), self.chances(symbols)
-        expected = np.where(wrong * self.repeats[truth] > 1 - wrong, self.mistakes[truth], truth)
-        return tokens.new_tensor(expected).repeat_interleave(stride, 1)[:, : tokens.shape[1]]
+        expected_classes = np.where(wrong * self.repeats[truth] > 1 - wrong, self.mistakes[truth], truth)
+        return tokens.new_tensor(expected_classes).repeat_interleave(stride, 1)[:, : tokens.shape[1]]
 
     @cached_property
     def table(self) -> pd.DataFrame:
         """The forecast for some standard shifts. Learned positions make a longer input unreadable."""
-        shifts = {"as trained": self.task, **skewed(self.task)}
-        lengths = [n * self.task.length for n in STRETCHES if n * self.task.length <= _FORECAST_TOKENS]
-        shifts |= {f"length {length}": self.task.vary(length=length) for length in lengths}
+        shifts = {"as trained": self.task, **_standard_shifts(self.task)}
         rows = [
             (name, self.accuracy(task) if (readable := task.length <= self.longest) else np.nan, readable)
             for name, task in shifts.items()

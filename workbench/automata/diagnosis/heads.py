@@ -1,7 +1,6 @@
 """What each attention head does: match its pattern to an ideal one, then test the match by intervention."""
 
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -11,7 +10,10 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 import probes
-from workbench.automata.diagnosis.subject import Subject
+from probes.hooks.running import Feed, evaluating, forward, logits_of
+from probes.hooks.sites import beside_pattern
+from workbench.automata.diagnosis import in_symbols
+from workbench.automata.diagnosis.in_symbols import Simulator
 from workbench.automata.labels import walls
 from workbench.automata.sampling import walk
 from workbench.task import UNSCORED
@@ -25,34 +27,40 @@ Pattern = Float[Tensor, "batch query key"]
 Ideal = tuple[Pattern, Bool[Tensor, "batch query"]]
 
 
-def head_roles(subject: Subject) -> pd.DataFrame:
+def head_roles(subject: Simulator) -> pd.DataFrame:
     """A row per head, with the accuracy when it is mean-ablated, and when given its role's ideal pattern.
 
     A role is confirmed if the ablation hurts, and the ideal pattern makes good three quarters of the loss.
     An unconfirmed role is named only if its ideal pattern holds 70% of the head's attention.
     """
-    sites = subject.sites("blocks.*.attn.hook_pattern")
-    if not sites:
+    model, sites = subject.anatomy.model, list(subject.anatomy.patterns.values())
+    if not sites or subject.task.n_classes == 1:
         return pd.DataFrame(columns=COLUMNS)
-    model, length = subject.model, min(subject.task.length, _LONGEST)
-    cfg: Any = model.cfg
-    passes = 1.5 * len(sites) * cfg.n_heads
-    symbols = subject.draw(subject.rows(0.2, length * passes, least=4, most=48), stream=3, length=length)
-    batch = subject.task.label(symbols).to(subject.device)
-    tokens, targets, events = batch.tokens, batch.targets, _events(subject, symbols)
-    ablations, scored = probes.ablate_heads(model, tokens, targets), targets != UNSCORED
-    intact, rows = ablations["intact"], []
+    length, n_heads = (
+        min(subject.task.length, _LONGEST),
+        sum(layer.n_heads for layer in subject.anatomy.layers),
+    )
+    n = in_symbols.rows(subject, 0.2, length * 1.5 * n_heads, least=4, most=48)
+    symbols = in_symbols.draw(subject, n, stream=3, length=length)
+    batch, before = subject.inside(subject.task.label(symbols)).to(subject.device), (subject.offset, 0)
+    tokens, targets, rows = batch.tokens, batch.targets, []
+    events = {name: F.pad(event, before) for name, event in _events(subject, symbols).items()}
+    scored = F.pad(targets != UNSCORED, before)
     for layer, site in enumerate(sites):
-        patterns = probes.capture(model, tokens, site, store=False, progress=False)[site]
-        for head, pattern in enumerate(patterns.unbind(1)):
-            ablated = ablations[f"L{layer}H{head}"]
+        intact, *ablations = probes.ablate_heads(
+            model, tokens, targets, sites=beside_pattern(site, "z")
+        ).table.score
+        patterns = probes.capture(model, tokens, site, store=False, progress=False)[site].float()
+        for head, (pattern, ablated) in enumerate(zip(patterns.unbind(1), ablations, strict=True)):
             role, match, idealised, confirmed = "dispensable", np.nan, np.nan, False
             if intact - ablated >= MATTERS:
                 ideals = _ideals(pattern, tokens, events, scored)
                 role, match = _nearest({name: _overlap(pattern, x, scored) for name, x in ideals.items()})
                 if match >= RESEMBLES:
-                    with probes.edit(model, site, partial(_with_ideal, head=head, ideal=ideals[role])):
-                        idealised = float((model(tokens).argmax(-1) == targets)[scored].float().mean())
+                    ideal = partial(_with_ideal, head=head, ideal=ideals[role])
+                    with evaluating(model), probes.edit(model, site, ideal):
+                        right = logits_of(forward(model, Feed.of(tokens))).argmax(-1) == targets
+                    idealised = float(right[targets != UNSCORED].float().mean())
                     confirmed = intact - idealised <= (intact - ablated) / 4
                 role = role if confirmed or match >= MATCHES else "other"
             rows.append((layer, head, role, match, intact, ablated, idealised, confirmed))
@@ -65,7 +73,7 @@ def _nearest(matches: dict[str, float]) -> tuple[str, float]:
     return (COUNTER, matches[COUNTER]) if matches[COUNTER] >= MATCHES and sharp[1] < 0.5 else sharp
 
 
-def _events(subject: Subject, symbols: Tensor) -> dict[str, Bool[Tensor, "batch key"]]:
+def _events(subject: Simulator, symbols: Tensor) -> dict[str, Bool[Tensor, "batch key"]]:
     """The places that a head might look back to."""
     automaton, stride = subject.task.automaton, subject.task.stride
     moves = automaton.moves

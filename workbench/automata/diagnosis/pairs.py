@@ -8,7 +8,8 @@ import torch
 from jaxtyping import Int
 
 from workbench.automata.algebra.quotients import congruence
-from workbench.automata.diagnosis.subject import Subject
+from workbench.automata.diagnosis import in_symbols
+from workbench.automata.diagnosis.in_symbols import Simulator
 from workbench.automata.diagnosis.tracking import Classes
 from workbench.automata.sampling import Sequences, symbol_odds, walk
 
@@ -33,7 +34,7 @@ class Pairs:
         return self.base.shape[1]
 
 
-def answered_pairs(subject: Subject) -> list[Pairs]:
+def answered_pairs(subject: Simulator) -> list[Pairs]:
     """For each kind of difference, pairs that the model answers rightly, in the longest window that has some.
 
     Windows are powers of two, where a scan's spans double cleanly.
@@ -49,8 +50,8 @@ def answered_pairs(subject: Subject) -> list[Pairs]:
         opening = openings.shape[-1]
         for window, repeating in product([w for w in windows if w >= 4 * opening], styles):
             # Each pair is later patched at a dozen places in each layer.
-            cost = window * (6 * len(subject.carriers) + 12) * min(len(kinds), MOST_KINDS)
-            wanted = subject.rows(0.3, cost, least=FEWEST_PAIRS, most=96)
+            cost = window * (6 * len(subject.anatomy.carriers) + 12) * min(len(kinds), MOST_KINDS)
+            wanted = in_symbols.rows(subject, 0.3, cost, least=FEWEST_PAIRS, most=96)
             both = _answered(subject, _continued(subject, openings, window, repeating, random)[: 2 * wanted])
             if len(both) >= max(FEWEST_PAIRS, wanted / 2):
                 found.append(Pairs(both[:wanted, 0], both[:wanted, 1], opening, untouched))
@@ -60,19 +61,21 @@ def answered_pairs(subject: Subject) -> list[Pairs]:
     return found
 
 
-def _answered(subject: Subject, both: Int[torch.Tensor, "pair 2 pos"]) -> Int[torch.Tensor, "right 2 pos"]:
+def _answered(subject: Simulator, both: Int[torch.Tensor, "pair 2 pos"]) -> Int[torch.Tensor, "right 2 pos"]:
     if not len(both):
         return both
     flat = both.flatten(0, 1)
-    return both[(subject.answers(flat) == subject.truth(flat))[:, -1].view(-1, 2).all(1)]
+    return both[
+        (in_symbols.answers(subject, flat) == in_symbols.truth(subject, flat))[:, -1].view(-1, 2).all(1)
+    ]
 
 
-def _kinds(subject: Subject, longest: int) -> list[tuple[Classes, Openings]]:
+def _kinds(subject: Simulator, longest: int) -> list[tuple[Classes, Openings]]:
     """The shortest openings of each kind. Those that disturb the least come first, to isolate a part."""
     automaton, moves = subject.task.automaton, subject.task.automaton.moves
     kinds: dict[bytes, tuple[Classes, list[np.ndarray]]] = {}
     for size in range(1, longest + 1):
-        words = subject.draw(512, stream=2, length=size)
+        words = in_symbols.draw(subject, 512, stream=2, length=size)
         ends = walk(automaton, words)[:, -1].view(-1, 2)
         pairs = words.view(-1, 2, size)[ends[:, 0] != ends[:, 1]].numpy()
         first = np.sort(np.unique(pairs, axis=0, return_index=True)[1])
@@ -89,7 +92,7 @@ def _kinds(subject: Subject, longest: int) -> list[tuple[Classes, Openings]]:
 
 
 def _continued(
-    subject: Subject, openings: Openings, window: int, repeating: bool, random: np.random.Generator
+    subject: Simulator, openings: Openings, window: int, repeating: bool, random: np.random.Generator
 ) -> Int[torch.Tensor, "pair 2 pos"]:
     """Give both openings one continuation that keeps them apart, where resets would soon erase them.
 

@@ -8,8 +8,10 @@ import torch
 from jaxtyping import Bool, Int
 
 import probes
+from probes.hooks.running import Feed, evaluating, forward, logits_of
+from workbench.automata.diagnosis import in_symbols
+from workbench.automata.diagnosis.in_symbols import Simulator
 from workbench.automata.diagnosis.pairs import FEWEST_PAIRS, Pairs
-from workbench.automata.diagnosis.subject import Subject
 from workbench.models.generate import GENERATE
 
 LEAP = 0.8
@@ -43,35 +45,39 @@ class Spread:
         return float((np.diff(spans, axis=0).max(0) >= LEAP * (self.pairs.window - spans[0])).mean())
 
 
-def prefix_patching(subject: Subject, pairs: Pairs) -> Spread | None:
+def prefix_patching(subject: Simulator, pairs: Pairs) -> Spread | None:
     """Li, Guo and Andreas (2025). None where a recurrence or a scratchpad carries the state, not depth."""
-    if not subject.sites("blocks.*"):
+    if subject.anatomy.recurrent:
         return None
-    stride, window = subject.task.stride, pairs.window
-    base, source = (subject.tokens(x)[:, : stride * (window - 1) + 1] for x in (pairs.base, pairs.source))
-    wanted = subject.truth(pairs.source)[:, -1].to(subject.device)
+    model, stride, window = subject.anatomy.model, subject.task.stride, pairs.window
+    base, source = (
+        in_symbols.tokens(subject, x)[:, : subject.offset + stride * (window - 1) + 1]
+        for x in (pairs.base, pairs.source)
+    )
+    wanted = in_symbols.truth(subject, pairs.source)[:, -1].to(subject.device)
     if subject.task.scratchpad:
         # Both read one scratchpad, so that they differ in their openings alone.
-        source[:, 1::2] = base[:, 1::2]
-        usable = subject.model(source)[:, -1].argmax(-1) == wanted
+        source[:, subject.offset + 1 :: 2] = base[:, subject.offset + 1 :: 2]
+        with evaluating(model):
+            usable = logits_of(forward(model, Feed.of(source)))[:, -1].argmax(-1) == wanted
         if usable.sum() < max(FEWEST_PAIRS, len(usable) / 2):
             return None
         base, source, wanted = base[usable], source[usable], wanted[usable]
     prefixes = np.unique(np.clip([1, 2, 3, 4, *np.arange(1, 8) * window // 8], 1, window - 1))
     swept = probes.patch_sweep(
-        subject.model, base, source, subject.carriers, by="prefix",
-        positions=(stride * prefixes - 1).tolist(), metric="accuracy", targets=wanted,
+        model, base, source, subject.anatomy.carriers, by="prefix",
+        positions=(subject.offset + stride * prefixes - 1).tolist(), metric="accuracy", targets=wanted,
     )  # fmt: skip
-    return Spread(pairs, prefixes, swept.patched.numpy() > 0.5)
+    return Spread(pairs, prefixes, swept.patched.float().numpy() > 0.5)
 
 
-def middle_patching(subject: Subject, pairs: Pairs) -> pd.DataFrame:
+def middle_patching(subject: Simulator, pairs: Pairs) -> pd.DataFrame:
     """After one patched position: on how many pairs each later answer should change, and on how many it does.
 
     Base and source have the same symbol there, so the position must hold the state to change anything.
     """
-    wanted = subject.truth(pairs.source)
-    differs, tables = wanted != subject.truth(pairs.base), []
+    wanted = in_symbols.truth(subject, pairs.source)
+    differs, tables = wanted != in_symbols.truth(subject, pairs.base), []
     for patched in (pairs.window // 2, 3 * pairs.window // 4):
         follows = (_answers_after_patch(subject, pairs, patched - 1).cpu() == wanted) & differs
         counts = {"should": differs.sum(0).numpy(), "do": follows.sum(0).numpy()}
@@ -80,10 +86,12 @@ def middle_patching(subject: Subject, pairs: Pairs) -> pd.DataFrame:
     return pd.concat(tables, ignore_index=True)
 
 
-def _answers_after_patch(subject: Subject, pairs: Pairs, place: int) -> torch.Tensor:
-    base, source = subject.tokens(pairs.base), subject.tokens(pairs.source)
+def _answers_after_patch(subject: Simulator, pairs: Pairs, place: int) -> torch.Tensor:
     if not subject.task.scratchpad:
-        return probes.patch(subject.model, base, source, subject.carriers, positions=[place]).argmax(-1)
+        base, source = (in_symbols.tokens(subject, x) for x in (pairs.base, pairs.source))
+        anatomy, positions = subject.anatomy, [subject.offset + place]
+        return probes.patch(anatomy.model, base, source, anatomy.carriers, positions=positions).argmax(-1)
+    base, source = (subject.task.label(x).tokens.to(subject.device) for x in (pairs.base, pairs.source))
     note = 2 * place + 1
     base[:, note], base[:, note + 2 :: 2] = source[:, note], GENERATE
     return subject.task.complete(subject.model, base)

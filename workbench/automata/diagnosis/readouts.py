@@ -7,7 +7,8 @@ from torch import Tensor
 
 import probes
 from workbench.automata.algebra.holonomy import cascade
-from workbench.automata.diagnosis.subject import Subject
+from workbench.automata.diagnosis import in_symbols
+from workbench.automata.diagnosis.in_symbols import Simulator
 from workbench.automata.diagnosis.tracking import Classes
 from workbench.automata.sampling import Sequences, walk
 from workbench.errors import InputError
@@ -16,25 +17,25 @@ _POSITIONS, _MOST_COUNTS, _MOST_FACTORS, _MOST_CLASSES = 6, 3, 6, 256
 _LARGEST_DECOMPOSED = 128
 
 
-def probe_table(subject: Subject, views: dict[str, Classes]) -> pd.DataFrame:
+def probe_table(subject: Simulator, views: dict[str, Classes]) -> pd.DataFrame:
     """Held-out scores of ridge probes by label, depth and position, beside their controls.
 
     Depth counts the layers passed, and positions count from 1.
     """
-    task, model = subject.task, subject.model
-    sites = subject.sites("blocks.0.hook_resid_pre") + subject.sites("blocks.*.hook_resid_post")
-    sites = sites or subject.sites("hook_embed") + subject.sites("layers.*.hook_out")
-    symbols = subject.draw(subject.rows(0.2, 2 * task.length, least=48, most=2048), stream=4)
+    task, sites = subject.task, [site for _, site in subject.anatomy.streams]
+    symbols = in_symbols.draw(
+        subject, in_symbols.rows(subject, 0.2, 2 * task.length, least=48, most=2048), stream=4
+    )
     places = np.unique(np.linspace(0, task.length, _POSITIONS + 1)[1:].round().clip(min=1).astype(int)) - 1
     labels = {name: x[:, places] for name, x in _labels(subject, symbols, views).items()}
     # A label that barely varies may be constant on the sequences that a probe is fitted to.
     labels = {name: x for name, x in labels.items() if (x != x.flatten().mode().values).float().mean() > 0.05}
-    if not (subject.carriers and labels):
+    if not (sites and labels):
         return pd.DataFrame(columns=["label", "depth", "position", "metric", "score"])
-    tokens, kept = subject.tokens(symbols), (places * task.stride).tolist()
+    kept = (subject.offset + places * task.stride).tolist()
     own, untrained = (
-        probes.capture(m, tokens, sites, positions=kept, store=False, progress=False)
-        for m in (model, probes.untrained_copy(model, subject.seed))
+        subject.capture(task.label(symbols), sites, untrained, positions=kept, store=False)
+        for untrained in (False, True)
     )
     table = probes.probe_all(
         own, labels, tokens=symbols[:, places], untrained=untrained, by_position=True, standardize=True,
@@ -45,7 +46,7 @@ def probe_table(subject: Subject, views: dict[str, Classes]) -> pd.DataFrame:
     return table[first + [c for c in ("majority", "token_only", "shuffled", "untrained") if c in table]]
 
 
-def _labels(subject: Subject, symbols: Sequences, views: dict[str, Classes]) -> dict[str, Tensor]:
+def _labels(subject: Simulator, symbols: Sequences, views: dict[str, Classes]) -> dict[str, Tensor]:
     automaton = subject.task.automaton
     states = walk(automaton, symbols)
     labels = {
@@ -66,19 +67,23 @@ def _labels(subject: Subject, symbols: Sequences, views: dict[str, Classes]) -> 
     return labels
 
 
-def shuffling(subject: Subject, views: dict[str, Classes]) -> pd.DataFrame:
+def shuffling(subject: Simulator, views: dict[str, Classes]) -> pd.DataFrame:
     """How often the last answer changes when the symbols before it are shuffled, and how often it should.
 
     A model that only counts does not notice. A task of legal moves cannot be shuffled, and gets no rows.
     """
     rows, length = [], subject.task.length
     if not subject.task.automaton.legal_only:
-        symbols = subject.draw(subject.rows(0.04, 2 * length, least=16, most=512), stream=5)
+        symbols = in_symbols.draw(
+            subject, in_symbols.rows(subject, 0.04, 2 * length, least=16, most=512), stream=5
+        )
         order = torch.rand(symbols.shape, generator=torch.Generator().manual_seed(subject.seed))
         order[:, -1] = 1
         both = torch.cat([symbols, symbols.gather(1, order.argsort(1))])
-        answers = subject.answers(both)[:, -1].clamp(max=subject.task.n_classes).view(2, -1).numpy()
-        truth = subject.truth(both)[:, -1].view(2, -1).numpy()
+        answers = (
+            in_symbols.answers(subject, both)[:, -1].clamp(max=subject.task.n_classes).view(2, -1).numpy()
+        )
+        truth = in_symbols.truth(subject, both)[:, -1].view(2, -1).numpy()
         for name, classes in views.items():
             changes = (np.not_equal(*np.append(classes, -1)[x]).mean() for x in (answers, truth))
             rows.append((name, *changes))

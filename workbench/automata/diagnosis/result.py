@@ -1,6 +1,5 @@
 """The diagnosis of a model on an automaton, as tables."""
 
-import json
 import textwrap
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,24 +8,26 @@ import pandas as pd
 import plotly.graph_objects as go
 from torch import Tensor
 
-from probes import Result
+from workbench import diagnosis
 from workbench.automata.diagnosis import figures
 from workbench.automata.diagnosis.forecast import Forecast
 from workbench.automata.diagnosis.verdict import Mechanism
+from workbench.diagnosis.gathering import plain
 from workbench.errors import InputError, unknown
+from workbench.findings import Figure
+from workbench.task import Task
 
-FORMAT_VERSION = 1
 _TABLES = ("parts", "by_position", "prefix_patching", "middle_patching", "probes", "shuffling", "heads")
 _WIDTH = 96
 
 
-@dataclass(frozen=True, eq=False)
-class Diagnosis(Result):
+@dataclass(frozen=True, eq=False, repr=False)
+class Diagnosis(diagnosis.Diagnosis):
     """The algorithm that a model uses, why we think so, and where it should fail. Positions count from 1."""
 
-    mechanism: Mechanism
+    mechanism: Mechanism = field()
     reason: str = field(repr=False)
-    accuracy: float
+    accuracy: float = field()
     quotient: tuple[int, ...] | None = field(repr=False)
     """Each state's class, if the model tracks only a quotient."""
     parts: pd.DataFrame
@@ -42,9 +43,9 @@ class Diagnosis(Result):
     def summary(self) -> str:
         return f"{self.mechanism}: {self.reason}"
 
-    def predict(self, tokens: Tensor) -> Tensor:
+    def predict(self, tokens: Tensor, mask: Tensor | None = None) -> Tensor:
         """The classes that the model is expected to output, lined up with a batch's targets."""
-        return self.forecast.predict(tokens)
+        return self.forecast.predict(tokens, mask)
 
     def views(self) -> dict[str, pd.DataFrame]:
         """The figures that `plot` can draw for this model, each with its numbers."""
@@ -68,14 +69,31 @@ class Diagnosis(Result):
             raise InputError(f"this diagnosis has no evidence on {view!r}; it has: {', '.join(views)}")
         return figures.VIEWS[view](self)
 
-    def to_json(self) -> dict[str, Any]:
-        tables = {name: getattr(self, name) for name in _TABLES} | {"forecast": self.forecast.table}
-        facts = {name: getattr(self, name) for name in ("mechanism", "reason", "accuracy")}
-        facts["quotient"] = self.quotient and list(self.quotient)
-        rows = {name: json.loads(table.to_json(orient="records")) for name, table in tables.items()}
-        return {"format_version": FORMAT_VERSION, **facts, **rows}
+    def _forecast_on(self, name: str, task: Task) -> float:
+        own = self.forecast.task
+        # Only the probabilities and the length may differ.
+        if type(task) is type(own) and own == task.replace(
+            length=own.length, probabilities=own.probabilities
+        ):
+            return self.forecast.accuracy(task)
+        return super()._forecast_on(name, task)
 
-    def __str__(self) -> str:
+    def _study_figures(self) -> tuple[Figure, ...]:
+        views = {
+            view: table for view, table in self.views().items() if view in ("prefixes", "middle", "heads")
+        }
+        return tuple(
+            Figure(f"automaton-{view}", self.plot(view), table, figures.CAPTIONS[view])
+            for view, table in views.items()
+        )
+
+    def _study_json(self) -> dict[str, Any]:
+        tables = {name: getattr(self, name) for name in _TABLES} | {"forecast": self.forecast.table}
+        return {"quotient": self.quotient and list(self.quotient)} | {
+            name: plain(x) for name, x in tables.items()
+        }
+
+    def _study_text(self) -> str:
         blocks = {
             "Patching": [f"{p.part}: {p.mechanism} ({p.evidence})" for p in self.parts.itertuples()],
             "The quotients. A difference within one is between two states of one class": [

@@ -5,18 +5,22 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+import torch
 from jaxtyping import Float, Int
+from torch import Tensor
 
 from workbench.automata.algebra.quotients import abelian_classes, congruence
 from workbench.automata.automaton import Automaton
-from workbench.automata.diagnosis.subject import Subject
+from workbench.automata.diagnosis import in_symbols
+from workbench.automata.diagnosis.in_symbols import Simulator
 from workbench.automata.sampling import Sequences
+from workbench.automata.task import Simulation
+from workbench.diagnosis.guessing import Grid, best_guesses
 
 Classes = Int[np.ndarray, " state"]
-Grid = Int[np.ndarray, "batch pos"]
 
 LEARNED_SKILL = 0.9
-_SEEN_ENOUGH, _CANDIDATES = 20, 8
+_SEEN_ENOUGH, _CANDIDATES, _TOKENS_AT_ONCE = 20, 8, 2**12
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,12 +33,14 @@ class Record:
     margins: Float[np.ndarray, "batch pos"]
 
     @classmethod
-    def of(cls, subject: Subject) -> "Record":
-        symbols = subject.draw(subject.rows(0.3, subject.task.length, least=64, most=8192), stream=1)
-        answers, margins = subject.answers_and_margins(symbols)
+    def of(cls, subject: Simulator) -> "Record":
+        symbols = in_symbols.draw(
+            subject, in_symbols.rows(subject, 0.3, subject.task.length, least=64, most=8192), stream=1
+        )
+        answers, margins = _answers_and_margins(subject, symbols)
         # A model may have spare classes, which are all wrong in the same way.
         answers = answers.clamp(max=subject.task.n_classes)
-        return cls(symbols, subject.truth(symbols).numpy(), answers.numpy(), margins.numpy())
+        return cls(symbols, in_symbols.truth(subject, symbols).numpy(), answers.numpy(), margins.numpy())
 
     def merged(self, classes: Classes) -> tuple[Grid, Grid]:
         """The truth and the answers, up to these classes."""
@@ -51,7 +57,7 @@ class Record:
         truth, symbols = classes[self.truth], self.symbols.numpy()
         places = np.broadcast_to(np.arange(truth.shape[1]), truth.shape)
         keys = [places, symbols, places * (symbols.max() + 1) + symbols]
-        return max((_held_out_guesses(key, truth) for key in keys), key=lambda guess: (guess == truth).sum())
+        return best_guesses(truth, keys)
 
     def skill(self, classes: Classes) -> float:
         """1 less the model's errors over those of guessing. NaN where guessing hardly errs at all."""
@@ -66,19 +72,19 @@ class Record:
         return self.skill(classes) >= LEARNED_SKILL and bool((2 * right >= seen)[seen >= _SEEN_ENOUGH].all())
 
 
-def commonest(keys: np.ndarray, values: np.ndarray, default: np.ndarray) -> Int[np.ndarray, " key"]:
-    """The value that each key has most often, or `default[key]` for a key that never occurs."""
-    width, best = values.max(initial=0) + 1, default.copy()
-    cells, counts = np.unique(keys * width + values, return_counts=True)
-    cells = cells[counts.argsort()]
-    best[cells // width] = cells % width
-    return best
-
-
-def _held_out_guesses(keys: Grid, truth: Grid) -> Grid:
-    half, unseen = len(truth) // 2, np.zeros(keys.max() + 1, dtype=truth.dtype)
-    folds = (slice(half, None), slice(half)), (slice(half), slice(half, None))
-    return np.concatenate([commonest(keys[fit], truth[fit], unseen)[keys[use]] for fit, use in folds])
+def _answers_and_margins(subject: Simulator, symbols: Sequences) -> tuple[Sequences, Tensor]:
+    """A margin is the right answer's lead in logits. Of decoded answers, it only says right or wrong."""
+    truth = in_symbols.truth(subject, symbols)
+    if subject.task.scratchpad or type(subject.task).answer is not Simulation.answer:
+        chosen = in_symbols.answers(subject, symbols)
+        return chosen, (chosen == truth) * 2.0 - 1
+    rows, parts = max(1, _TOKENS_AT_ONCE // symbols.shape[1]), []
+    for some, right in zip(symbols.split(rows), truth[..., None].split(rows), strict=True):
+        logits = subject.logits(subject.task.label(some))
+        lead = logits.gather(-1, right)[..., 0] - logits.scatter(-1, right, -torch.inf).amax(-1)
+        parts.append((logits.argmax(-1), lead.float()))
+    chosen, margins = map(torch.cat, zip(*parts, strict=True))
+    return chosen, margins.where((margins > 0) == (chosen == truth), (chosen == truth) * 1e-6)
 
 
 def find_quotient(record: Record, automaton: Automaton) -> Classes | None:

@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 
 from workbench.automata.automaton import Automaton
+from workbench.automata.diagnosis.in_symbols import Simulator
 from workbench.automata.diagnosis.pairs import Pairs, answered_pairs
 from workbench.automata.diagnosis.patching import Spread, middle_patching, prefix_patching
-from workbench.automata.diagnosis.subject import Subject
 from workbench.automata.diagnosis.tracking import (
     LEARNED_SKILL,
     Classes,
@@ -34,6 +34,8 @@ class Part:
     pairs: Pairs
     middle: pd.DataFrame
     spread: Spread | None
+    recurs: bool = False
+    """Whether the model can feed its state back: by a recurrence, a scratchpad, or a layer for each step."""
 
     @property
     def follows(self) -> float:
@@ -44,7 +46,8 @@ class Part:
         # A leap comes first: a memory cell, too, can take one patched position for its latest write.
         if self.spread is not None and self.spread.leaps > SCAN_LEAPS:
             return "flat" if self.spread.leaps >= FLAT_LEAPS else "undetermined"
-        if self.follows >= FOLLOWS:
+        # A look-up of the last few symbols follows a patch too, but over no more steps than it has layers.
+        if self.follows >= FOLLOWS and self.recurs:
             return "sequential"
         if self.spread is None or self.pairs.window < _SHORTEST_SCAN or self.follows > IGNORES:
             return "undetermined"
@@ -80,7 +83,7 @@ class Verdict:
     parts: list[Part] = field(default_factory=list)
 
 
-def decide(subject: Subject, record: Record) -> Verdict:
+def decide(subject: Simulator, record: Record) -> Verdict:
     task = subject.task
     exact = np.arange(task.n_classes)
     accuracy, skill = record.accuracy(exact), record.skill(exact)
@@ -98,17 +101,25 @@ def decide(subject: Subject, record: Record) -> Verdict:
             needed = guess + LEARNED_SKILL * (1 - guess)
             reason = f"not learned: {accuracy:.1%} right, of {needed:.1%} needed; guessing gets {guess:.1%}"
             return Verdict("undetermined", reason)
-    if not subject.carriers:
-        return Verdict("undetermined", "the model has no residual stream or recurrent state to patch")
+    if not subject.anatomy.carriers:
+        return Verdict(
+            "undetermined",
+            "no residual stream or recurrent state was found to patch; name them with wb.adapt(streams=...)",
+        )
     found = answered_pairs(subject)
-    parts = [
-        Part(name, pairs, middle_patching(subject, pairs), prefix_patching(subject, pairs))
-        for name, pairs in zip(_names(task.automaton, found), found, strict=True)
-    ]
+    parts = [_part(subject, *named) for named in zip(_names(task.automaton, found), found, strict=True)]
     mechanism, reason = _combined(parts)
     if mechanism != "undetermined" and any(p.borderline or p.mechanism == "undetermined" for p in parts):
         reason += ". This is borderline: another seed or more effort may give another name"
     return Verdict(mechanism, reason, parts=parts)
+
+
+def _part(subject: Simulator, name: str, pairs: Pairs) -> Part:
+    spread = prefix_patching(subject, pairs)
+    recurs = subject.anatomy.recurrent or subject.task.scratchpad
+    if spread is not None and 2 * pairs.window > subject.task.length >= _SHORTEST_SCAN:
+        recurs = recurs or bool(np.diff(spread.typical_spans).max() <= -(-pairs.window // 8))
+    return Part(name, pairs, middle_patching(subject, pairs), spread, recurs)
 
 
 def _names(automaton: Automaton, found: list[Pairs]) -> list[str]:
@@ -123,7 +134,7 @@ def _names(automaton: Automaton, found: list[Pairs]) -> list[str]:
 
 
 def _combined(parts: list[Part]) -> tuple[Mechanism, str]:
-    if not parts:
+    if all(part.pairs.window < _SHORTEST_SCAN and part.mechanism == "undetermined" for part in parts):
         return "undetermined", "no difference between inputs lasts long enough, in its answers, to be traced"
     clear = [part for part in parts if part.mechanism != "undetermined"]
     if 2 * len(clear) < len(parts):

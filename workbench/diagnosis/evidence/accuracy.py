@@ -50,12 +50,14 @@ class Accuracy(Evidence):
         columns = {"answers": ("guess", "size"), "accuracy": ("accuracy", "mean"), "guess": ("guess", "mean")}
         return cls(
             *accuracy,
-            guess,
-            *map(scored.whole_share, (scored.answers, scored.guesses)),
-            len(batch),
-            len(batch.tokens.unique(dim=0)),
-            bool(lead.low > 0 and lead.value >= LEAST_SKILL * (1 - guess)),
-            *(table.groupby(key).agg(**columns).reset_index() for key in ("position", "class")),
+            guess=guess,
+            whole=scored.whole_share(scored.answers),
+            whole_guess=scored.whole_share(scored.guesses),
+            sequences=len(batch),
+            distinct=len(batch.tokens.unique(dim=0)),
+            beats_guessing=bool(lead.low > 0 and lead.value >= LEAST_SKILL * (1 - guess)),
+            by_position=table.groupby("position").agg(**columns).reset_index(),
+            by_class=table.groupby("class").agg(**columns).reset_index(),
         )
 
     @property
@@ -68,8 +70,8 @@ class Accuracy(Evidence):
         return (
             f"The model scores {'little' if self.low > self.guess else 'no'} better than guessing: {scores}. "
             "If it was trained on this task, the likely causes are a different token order (pass tokens= or "
-            "classes= to wb.adapt), a missing BoS (prefix=), or the wrong causal flag or norm (causal= and norm= in "
-            "wb.import_model). Until that is settled, the rest says nothing about its algorithm."
+            "classes= to wb.adapt), a missing BoS (prefix=), or the wrong causal flag or norm (causal= and "
+            "norm= in wb.import_model). Until that is settled, the rest says nothing about its algorithm."
         )
 
     def summary(self) -> str:
@@ -102,7 +104,8 @@ class Accuracy(Evidence):
             line = {"dash": "dash", "color": theme.GREY}
             figure.add_scatter(x=table[what], y=table["guess"], name="best guess", mode="lines", line=line)
         else:
-            figure = go.Figure(go.Bar(x=table[what], y=table["accuracy"], marker_color=theme.BLUE))
+            figure.update_traces(marker_size=10 if few else 5)
+            figure.update_xaxes(range=[table[what].min() - 0.5, table[what].max() + 0.5])
             theme.reference_line(figure, self.guess, "best guess, over all classes")
         figure.update_xaxes(dtick=1 if len(table) <= 20 else None)
         figure.update_yaxes(tickformat=".0%", range=[0, 1.04])
@@ -117,8 +120,8 @@ class Accuracy(Evidence):
     def items(self) -> Items:
         by_position = len(self.by_position) > 1
         caption = (
-            f"Overall accuracy is between {percent(self.low)} and {percent(self.high)}. The best guess gives the "
-            "commonest class, at each position if that helps, as counted on other sequences."
+            f"Overall accuracy is between {percent(self.low)} and {percent(self.high)}. The best guess gives "
+            "the commonest class, at each position if that helps, as counted on other sequences."
         )
         figure = Figure("accuracy", self.plot(), self.by_position if by_position else self.by_class, caption)
         if not by_position:

@@ -70,7 +70,8 @@ class Attention(Evidence):
                 if pattern.shape[1:] != (used.shape[1], tokens.shape[1]):
                     raise ValueError(f"the attention of {layer.name} is not between the input's positions")
                 patterns[name] = (pattern * used[..., None]).sum(0) / used.sum(0)[:, None].clamp(min=1)
-                for which, marked in queries.items():
+                # The last layer's attention from other positions reaches no answer.
+                for which, marked in [*queries.items()][-1 if layer is subject.anatomy.layers[-1] else 0 :]:
                     rows += [
                         (name, which, *rule) for rule in rules.describe(pattern, marked, layer.in_decoder)
                     ]
@@ -153,8 +154,8 @@ class Attention(Evidence):
         }
         rules = (
             "The rules tried are a fixed position, a fixed distance, the mirror position, one token, earlier "
-            "copies of the query's token, the token after those, and even attention. A rule is chosen on half "
-            "of the sequences and scored on the rest. It describes a pattern, and is not a tested mechanism."
+            "copies of the query's token, the token after those, and even attention. A rule is chosen on "
+            "half of the sequences and scored on the rest. It describes a pattern, and tests no mechanism."
         )
         return Figure("attention", self.plot(), data, caption), Table("heads", pd.DataFrame(shown), rules)
 
@@ -169,7 +170,7 @@ def _sentence(head: str, rows: pd.DataFrame) -> str:
 
 
 class _Rules:
-    """Families of rules for one batch. A family gives each query and key a code, or -1, and a rule is a code."""
+    """A family of rules gives each query and key of a batch a code, or -1; a rule is one code."""
 
     def __init__(
         self,

@@ -21,7 +21,7 @@ from workbench.subject import Subject
 from workbench.task import UNSCORED, Batch
 
 MATTERS = 0.02
-_STREAM, _MOST_DRAWN, _MOST_NAMED, _HEADS_EXPECTED = 103, 40, 5, 4
+_STREAM, _MOST_DRAWN, _MOST_NAMED = 103, 40, 5
 _COLOURS = {"layer": theme.INK, "head": theme.BLUE, "MLP": theme.VERMILION}
 
 
@@ -45,7 +45,7 @@ class Components(Evidence):
     def gather(cls, results: Results) -> Self:
         subject = results.subject
         model, layers = subject.anatomy.model, subject.anatomy.layers
-        cost = subject.width * len(layers) * (_HEADS_EXPECTED + 4)
+        cost = subject.width * sum(layer.n_heads + 3 * len(layer.parts) for layer in layers)
         batch = _for_the_layers(subject, subject.sample(subject.rows(0.6, cost, 48, 1024), _STREAM))
         answers: dict[tuple[str, str, str], Tensor] = {}
         for layer in layers:
@@ -64,7 +64,9 @@ class Components(Evidence):
                     answers[f"{layer.name}H{head}", "head", layer.name] = effect.predictions[condition]
 
         def hits(given: Tensor) -> Tensor:
-            return (given.cpu() == batch.targets).reshape(len(batch), -1).sum(1)
+            return (
+                ((given.cpu() == batch.targets) & (batch.targets != UNSCORED)).reshape(len(batch), -1).sum(1)
+            )
 
         intact = hits(effect.predictions["intact"]).numpy()
         sizes, rows = (batch.targets != UNSCORED).reshape(len(batch), -1).sum(1).numpy(), []
@@ -86,18 +88,21 @@ class Components(Evidence):
         return self.table[~whole]
 
     def summary(self) -> str:
-        finest = self._finest()
-        needed = finest[finest["matters"]].sort_values("accuracy")
-        if needed.empty and self.table["matters"].any():
-            together = listed(self.table["component"][self.table["matters"]], _MOST_NAMED)
-            return f"No single head or MLP is needed, but ablating all of {together} lowers the accuracy."
-        if needed.empty:
-            return "Ablating any one layer, head or MLP costs less than two points of accuracy."
-        falls = [f"{percent(row.accuracy)} without {row.component}" for row in needed.itertuples()]
-        others = len(needed) - _MOST_NAMED
+        finest, layers = self._finest(), self.table[self.table["kind"] == "layer"]
+        needed, sentences = finest[finest["matters"]].sort_values("accuracy"), []
+        if len(needed):
+            falls = [f"{percent(row.accuracy)} without {row.component}" for row in needed.itertuples()]
+            start = f"Ablating one part at a time, accuracy falls from {percent(self.intact)} to"
+            sentences.append(f"{start} {listed(falls[:_MOST_NAMED])}.")
+        if len(needed) > _MOST_NAMED:
+            sentences.append(f"It falls less for {len(needed) - _MOST_NAMED} more of {len(finest)} parts.")
+        apart = layers["layer"].map(finest.groupby("layer")["drop"].sum())
+        sentences += [
+            f"The parts of {row.layer} back each other up: with all ablated, it is {percent(row.accuracy)}."
+            for row in layers[layers["matters"] & (layers["drop"] > 2 * apart + MATTERS)][:2].itertuples()
+        ]
         return (
-            f"Ablating one part at a time, accuracy falls from {percent(self.intact)} to {listed(falls[:_MOST_NAMED])}."
-            + f" It falls less for {others} more of its {len(finest)} parts." * (others > 0)
+            " ".join(sentences) or "Ablating any one layer, head or MLP costs under two points of accuracy."
         )
 
     def plot(self) -> go.Figure:
@@ -115,13 +120,15 @@ class Components(Evidence):
         figure.update_yaxes(tickformat=".0%", range=[-0.03, 1.08])
         worst = self._finest().nsmallest(1, "accuracy").iloc[0]
         title = f"Without {worst['component']}, accuracy falls to {percent(worst['accuracy'])}"
-        return theme.style(figure, title if worst["matters"] else self.summary()[:-1], "ablated", "accuracy")
+        return theme.style(
+            figure, title if worst["matters"] else "No single part is needed", "ablated", "accuracy"
+        )
 
     def items(self) -> Items:
         caption = (
-            "Each point is the accuracy when one part's output is replaced by its mean at that position. L0H1 is "
-            "head 1 of layer 0. A low point is a part that the model needs. A part that has a backup, or whose "
-            "output is the same on every input, looks unneeded."
+            "Each point is the accuracy when one part's output is replaced by its mean at that position. "
+            "L0H1 is head 1 of layer 0. A low point is a part that the model needs. A part that has a "
+            "backup, or whose output is the same on every input, looks unneeded."
         )
         shown = f" The {_MOST_DRAWN} lowest are drawn." * (len(self.table) > _MOST_DRAWN)
         return (Figure("ablations", self.plot(), self.table, caption + shown),)

@@ -82,9 +82,13 @@ class Shifts(Evidence):
                 marker = {"color": colour or theme.colour(name), "size": 11, "line": {"width": 1}}
                 figure.add_scatter(x=names, y=table[column], name=name, mode="markers", marker=marker)
         theme.reference_line(figure, self.unshifted, "no shift")
+        lowest = table.nsmallest(1, "measured").itertuples()
+        title = next(
+            (f"Accuracy is lowest on {x.shift}, at {percent(x.measured)}" for x in lowest), "No shift was run"
+        )
         figure.update_yaxes(tickformat=".0%", range=[0, 1.08])
         figure.update_xaxes(type="category", range=[-0.5, len(table) - 0.5])
-        return theme.style(figure, theme.text(self.summary().replace("`", "")[:-1]), "shift", "accuracy")
+        return theme.style(figure, theme.text(title), "shift", "accuracy")
 
     def items(self) -> Items:
         caption = "A shift is a variant of the task. The model was run on fresh sequences of each."
@@ -105,6 +109,6 @@ def _shifts_of(task: Task) -> dict[str, Task]:
     shifts = task.shifts()
     if not isinstance(shifts, dict) or not all(isinstance(one, Task) for one in shifts.values()):
         raise InputError(
-            f"{type(task).__name__}.shifts must return a dict of tasks, such as {{'long': self.vary(length=40)}}"
+            f"{type(task).__name__}.shifts must return tasks by name, as in {{'long': self.vary(length=40)}}"
         )
     return {str(name): one for name, one in shifts.items()}

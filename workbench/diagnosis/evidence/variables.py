@@ -1,6 +1,7 @@
 """Which of the task's variables a linear probe can read, at which depth, and what its controls read."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -57,14 +58,23 @@ class Variables(Evidence):
         classes, numbers, skipped = _labels(batch)
         if not classes and not numbers:
             raise Unsupported("; ".join(f"`{name}` {why}" for name, why in skipped.items()))
-        tables, options = [], {"standardize": True, "alpha": 0.1, "seed": subject.seed}
+        tables = []
+        probe = partial(
+            probes.probe_all,
+            mask=batch.mask,
+            tokens=batch.tokens,
+            standardize=True,
+            alpha=0.1,
+            seed=subject.seed,
+        )
         for label, site in subject.anatomy.streams:
             own, untrained = (
                 {label: subject.capture(batch, site, untrained, store=False)[site][:, subject.offset :]}
                 for untrained in (False, True)
             )
-            controls = {"mask": batch.mask, "tokens": batch.tokens, "untrained": untrained}
-            tables += [probes.probe_all(own, x, **controls, **options).table for x in (classes, numbers) if x]
+            tables += [
+                probe(own, labels, untrained=untrained).table for labels in (classes, numbers) if labels
+            ]
         table = pd.concat(tables, ignore_index=True).rename(columns={"label": "variable"})
         control = table.filter(CONTROLS).max(axis=1).clip(lower=0)
         bar = control + np.maximum(LEAST_LEAD, DECODABLE * (1 - control))
@@ -110,15 +120,15 @@ class Variables(Evidence):
         count = f"{self._best()['decodable'].sum()} of {len(self._best())}"
         figure.update_annotations(font_size=13)
         return theme.style(
-            figure, f"Probes beat their controls on {count} variables", height=130 + 260 * rows
+            figure, f"Variables that a probe reads better than its controls: {count}", height=130 + 260 * rows
         )
 
     def items(self) -> Items:
         caption = (
             "Ridge probes on the residual stream or recurrent state, over all positions that have a label, "
             "scored on inputs that they were not fitted to. The controls are the commonest value, shuffled "
-            "labels, the token alone, the position alone, and the same model with shuffled weights. A variable "
-            "that can be decoded is not necessarily used."
+            "labels, the token alone, the position alone, and the same model with shuffled weights. A "
+            "variable that can be decoded is not necessarily used."
         )
         best = self._best()
         shown = {
@@ -150,7 +160,9 @@ def _score(row: Any) -> str:
 
 def _labels(batch: Batch) -> tuple[dict[str, Tensor], dict[str, Tensor], dict[str, str]]:
     """The variables that are classes and those that are quantities, per token, and the others' faults."""
-    classes, numbers, skipped = {}, {}, {}
+    classes: dict[str, Tensor] = {}
+    numbers: dict[str, Tensor] = {}
+    skipped = {}
     for name, latent in batch.latents.items():
         values = _per_token(latent, batch)
         if values is None:
