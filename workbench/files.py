@@ -1,10 +1,11 @@
-"""Writing files so that a kill never leaves half of one, and reading their format version."""
+"""Writing files so that a kill never leaves half of one, and noticing damage when they are read."""
 
+import io
 import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,10 @@ from workbench.errors import InputError
 
 DISARMED = r"^'(?=[=+\-@\t\r])"
 """The apostrophe that `csv_text` adds."""
+
+
+class Damaged(InputError):
+    """One of our files is missing or unreadable, which is not so of one from a newer release."""
 
 
 def _temporary(path: Path) -> Path:
@@ -50,6 +55,23 @@ def csv_text(table: pd.DataFrame) -> str:
     return table.rename(columns=inert).to_csv(index=False, float_format="%.6g", lineterminator="\n")
 
 
+def read_csv(path: Path, columns: Iterable[str], **options: Any) -> pd.DataFrame:
+    """A table that `csv_text` wrote with at least these columns. `options` are pandas's."""
+    try:
+        content = path.read_bytes()
+        # Pandas would take half a row, or zeroed bytes, for data.
+        if b"\0" in content or not content.endswith(b"\n"):
+            raise ValueError("it is cut short or zeroed")
+        table = pd.read_csv(io.BytesIO(content), **options)
+    except FileNotFoundError:
+        raise Damaged(f"{path} is missing") from None
+    except ValueError as error:
+        raise Damaged(f"{path} is damaged ({str(error).strip()})") from None
+    if missing := [name for name in columns if name not in table]:
+        raise Damaged(f"{path} is damaged (it has no column {missing[0]!r})")
+    return table
+
+
 @contextmanager
 def new_folder(path: Path) -> Iterator[Path]:
     """Fill a folder under a temporary name. It takes its own, which must be free or empty, when complete."""
@@ -79,15 +101,19 @@ def require_own_folder(path: Path, marker: str, what: str) -> bool:
     return False
 
 
-def read_versioned(path: Path, what: str, newest: int) -> dict[str, Any]:
-    """A JSON object whose `format_version` this release can read."""
+def read_versioned(
+    path: Path, what: str, newest: int, remedy: str = "restore it from a copy"
+) -> dict[str, Any]:
+    """A JSON object whose `format_version` this release can read. `remedy` is what to do if it is damaged."""
     try:
         content = json.loads(path.read_bytes())
     except FileNotFoundError:
-        raise InputError(f"{path.parent} is not {what}: it has no {path.name}") from None
+        raise Damaged(f"{path.parent} is not {what}: it has no {path.name}") from None
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is damaged: {error}") from None
-    version = content.get("format_version") if isinstance(content, dict) else None
+        raise Damaged(f"{path} is damaged ({error}): {remedy}") from None
+    if not isinstance(content, dict):
+        raise Damaged(f"{path} is damaged (it holds no JSON object): {remedy}")
+    version = content.get("format_version")
     if not isinstance(version, int):
         raise InputError(f"{path.parent} is not {what}: its {path.name} has no format_version")
     if version > newest:

@@ -70,7 +70,8 @@ def reported() -> Iterator[None]:
         yield
     except (Exception, SystemExit) as error:
         places = [(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
-        cause, remedy = f"{type(error).__name__}: {error}", "fix that line and run again"
+        cause = f"{type(error).__name__}: {error}"
+        remedy = "; ".join(["fix that line and run again", *getattr(error, "__notes__", ())])
         if isinstance(error, SyntaxError):
             places.append((error.filename or "", error.lineno or 1))
             cause = f"{type(error).__name__}: {error.msg}"
@@ -81,7 +82,9 @@ def reported() -> Iterator[None]:
         if not places:
             raise
         cause = " ".join(cause.removeprefix("InputError: ").removesuffix(": ").split())
-        raise InputError(f"{places[-1][0]}, line {places[-1][1]}: {cause:.300}; {remedy}") from error
+        raise InputError(
+            f"{places[-1][0]}, line {places[-1][1]}: {cause:.300}; {' '.join(remedy.split())}"
+        ) from error
 
 
 def user_modules(*folders: Path) -> dict[str, ModuleType]:

@@ -2,22 +2,26 @@
 
 import math
 import time
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import torch
+from torch import nn
 from tqdm.auto import tqdm
 
 from workbench.devices import Device, describe_device, resolve_device
 from workbench.errors import InputError
-from workbench.models.base import ModelConfig
+from workbench.models.base import ModelConfig, Weights
 from workbench.task import Task, accuracy
 from workbench.training.graphs import own_stream
 from workbench.training.learner import Learner
+from workbench.training.modules import dtype_of, seeded, starting_point
 from workbench.training.open_run import OpenRun
-from workbench.training.planning import ModelSettings, RecipeSettings, plan
+from workbench.training.planning import ModelSettings, RecipeSettings, plan, plan_copy
 from workbench.training.recipe import Recipe
+from workbench.training.run_files import metrics_table
 from workbench.training.runs import Run, describe, load_run
 
 SECONDS_BETWEEN_SAVES = 20
@@ -30,7 +34,7 @@ class Diverged(InputError):
 
 def train(
     task: Task,
-    model: ModelSettings = None,
+    model: ModelSettings | nn.Module = None,
     recipe: RecipeSettings = None,
     *,
     seed: int = 0,
@@ -41,11 +45,17 @@ def train(
 ) -> Run:
     """Train a model. A dict for `model` or `recipe` changes some of the task's defaults.
 
-    With `out`, the run is saved there as it goes, and the same call resumes it or returns it finished.
-    `command` is recorded as the way to make the run again.
+    A `model` that is a module, ours or yours, is left as it is: a copy is trained, and is `run.model`.
+    With `out`, the run is saved there as it goes. The same call resumes it or returns it finished, and
+    one with more steps trains it for longer. `command` is recorded as the way to make the run again.
     """
     folders = {seed: None if out is None else Path(out)}
-    outcome = train_together(task, *plan(task, model, recipe), folders, device, progress, command)[seed]
+    if not isinstance(task, Task):
+        raise InputError(
+            f"the task must be an instance of a Task, such as Counting(length=16), not {task!r:.60}"
+        )
+    planned = plan_copy(task, model, recipe) if isinstance(model, nn.Module) else plan(task, model, recipe)
+    outcome = train_together(task, planned[0], planned[1], folders, device, progress, command)[seed]
     if isinstance(outcome, Diverged):
         raise outcome
     return outcome
@@ -53,7 +63,7 @@ def train(
 
 def train_together(
     task: Task,
-    config: ModelConfig,
+    model: ModelConfig | nn.Module,
     recipe: Recipe,
     folders: Mapping[int, Path | None],
     device: Device = "auto",
@@ -65,73 +75,118 @@ def train_together(
         raise InputError('seeds can train together only if the curriculum is "fixed" or "none"')
     if min(folders) < 0 or max(folders) >= 2**32:
         raise InputError("a seed must be a whole number from 0 to 2³² − 1")
-    device = resolve_device(device, getattr(torch, config.dtype))
-    record = describe(task, config, recipe, command=command, hardware=describe_device(device))
+    module = model if isinstance(model, nn.Module) else None
+    device = resolve_device(device, getattr(torch, str(model.dtype)) if module is None else dtype_of(module))
+    initial = None if module is None else starting_point(module)
+    record = describe(
+        task, model, recipe, command=command, hardware=describe_device(device), initial_weights=initial
+    )
     outcomes: dict[int, Run | Diverged] = {}
     with ExitStack() as stack:
         opened = {
-            seed: stack.enter_context(closing(OpenRun(folder, record.replace(seed=seed))))
+            seed: stack.enter_context(closing(OpenRun(folder, record.replace(seed=seed), task)))
             for seed, folder in folders.items()
         }
         stack.enter_context(own_stream(device))
         pending = {seed: run for seed, run in opened.items() if not run.finished}
         # A kill can fall between two seeds' saves, and leave them at different steps.
-        for step in sorted({run.step for run in pending.values()}, reverse=True):
-            level = {seed: run for seed, run in pending.items() if run.step == step and seed not in outcomes}
-            learner = Learner(task, config, recipe, list(level), device)
+        places = {seed: (run.step, run.record.continued_from) for seed, run in pending.items()}
+        for place in sorted(set(places.values()), reverse=True):
+            level = {seed: run for seed, run in pending.items() if places[seed] == place}
+            learner = Learner(task, model, recipe, list(level), device)
             stack.callback(learner.release)
             with _flushing_denormals():
                 _fit(learner, list(level.values()), progress)
             for (seed, run), weights in zip(level.items(), learner.weights(), strict=True):
-                outcomes[seed] = _conclude(run, task, config.replace(device=str(device)), weights)
+                outcomes[seed] = _conclude(run, task, model, weights, device)
     for seed, folder in folders.items():
         if seed not in outcomes and folder:
-            outcomes[seed] = load_run(folder, task, device)
+            outcomes[seed] = load_run(folder, task, device, module)
     return outcomes
 
 
 def _fit(learner: Learner, runs: Sequence[OpenRun], show: bool) -> None:
-    recipe, task, state = learner.recipe, learner.task, learner.optimizer.state
-    last = runs[0].metrics[-1] if runs[0].metrics else [0] * 5
-    step, length, score, seconds = int(last[0]), int(last[1]), last[3], last[4]
-    if step:
-        learner.optimizer.steps_taken.fill_(step)
-        for name, tensor in state.items():
-            tensor.copy_(torch.stack([run.state[name] for run in runs]))
+    recipe, task, first = learner.recipe, learner.task, runs[0]
+    step, origin = first.step, first.record.continued_from
+    last = first.metrics[-1] if first.metrics else [step, task.length if step else 0, 0, 0, 0]
+    length, score, seconds = int(last[1]), last[3], last[4]
+    if first.state:
+        learner.restore([run.state for run in runs], step - origin)
+    elif first.weights:
+        learner.start_from([run.weights for run in runs])
     started, saved = time.monotonic() - seconds, -math.inf
     with tqdm(total=recipe.steps, initial=step, unit="step", disable=not show) as bar:
         while recipe.progress(step, seconds) < 1:
             steps = range(step, min(step + recipe.block_steps, recipe.steps))
             # Under a time cap, the block is expected to take as long as the average one so far.
             ending = recipe.progress(steps.stop, seconds * steps.stop / max(step, 1))
-            length = recipe.length(ending, length, score, task.shortest_length(), task.length)
-            rates = [recipe.rate(number, recipe.progress(number, seconds), length) for number in steps]
-            metrics = learner.learn(learner.draw(step, len(steps), length), rates).tolist()
+            # A run that was given more steps does not go back to shorter inputs.
+            length = max(length, recipe.length(ending, length, score, task.shortest_length(), task.length))
+            rates = [
+                recipe.rate(number - origin, recipe.progress(number, seconds), length) for number in steps
+            ]
+            learned = learner.learn(learner.draw(step, len(steps), length), rates, step)
+            metrics = torch.cat([learned, *learner.held_out()], 1).tolist()
             step, score, seconds = steps.stop, metrics[0][1], time.monotonic() - started
-            for run, (loss, right) in zip(runs, metrics, strict=True):
-                run.metrics.append([step, length, loss, right, round(seconds, 2)])
+            for run, (loss, right, *held_out) in zip(runs, metrics, strict=True):
+                run.metrics.append([step, length, loss, right, round(seconds, 2), *held_out])
             bar.set_postfix(length=length, accuracy=f"{max(row[1] for row in metrics):.1%}", refresh=False)
             bar.update(len(steps))
-            if not any(loss < DIVERGED_LOSS for loss, _ in metrics):
+            if not any(row[0] < DIVERGED_LOSS for row in metrics):
                 return
-            if step in recipe.checkpoint_steps():
-                for run, weights in zip(runs, learner.weights(), strict=True):
-                    run.snapshot(weights)
-            if runs[0].folder and seconds - saved >= SECONDS_BETWEEN_SAVES:
+            snapshot = step in recipe.checkpoint_steps()
+            if save := seconds - saved >= SECONDS_BETWEEN_SAVES:
                 saved = seconds
-                for number, (run, weights) in enumerate(zip(runs, learner.weights(), strict=True)):
-                    run.save(weights, {name: tensor[number] for name, tensor in state.items()})
+            _keep(learner, runs, snapshot, save)
+    # Saved before the final evaluation, which may fail.
+    _keep(learner, runs, snapshot=False, save=True)
+
+
+def _keep(learner: Learner, runs: Sequence[OpenRun], snapshot: bool, save: bool) -> None:
+    if not runs[0].folder or not (snapshot or save):
+        return
+    state = learner.state()
+    for number, (run, weights) in enumerate(zip(runs, learner.weights(), strict=True)):
+        if _diverged_at(run, weights) is not None:
+            continue
+        if snapshot:
+            run.snapshot(weights)
+        if save:
+            run.save(weights, {name: tensor[number] for name, tensor in state.items()})
+
+
+def _diverged_at(run: OpenRun, weights: Weights) -> int | None:
+    broken = [int(row[0]) for row in run.metrics if not row[2] < DIVERGED_LOSS]
+    # A buffer may rightly hold infinities, as an attention mask does.
+    if broken or any(weight.isnan().any() for weight in weights.values()):
+        return min(broken, default=run.step)
+    return None
 
 
 def _conclude(
-    run: OpenRun, task: Task, config: ModelConfig, weights: dict[str, torch.Tensor]
+    run: OpenRun, task: Task, source: ModelConfig | nn.Module, weights: Weights, device: torch.device
 ) -> Run | Diverged:
-    broken = [int(row[0]) for row in run.metrics if not row[2] < DIVERGED_LOSS]
-    if broken or not all(weight.isfinite().all() for weight in weights.values()):
-        return Diverged(f"training diverged by step {min(broken, default=run.step)}: try a lower rate")
-    model = config.build(weights=weights).eval()
-    run.finish(weights, accuracy(model, task))
-    return Run(model, task, run.record, run.table(), run.folder)
+    if (step := _diverged_at(run, weights)) is not None:
+        run.end(diverged_at=step)
+        return Diverged(f"training diverged by step {step}: try a lower rate")
+    model = (
+        source if isinstance(source, nn.Module) else source.replace(device=str(device)).build(weights=weights)
+    )
+    model.eval()
+    try:
+        with seeded(0):
+            score = accuracy(model, task)
+    except Exception as error:
+        if run.folder:
+            error.add_note(f"the trained weights are saved in {run.folder}, and the same call scores them")
+            raise
+        # Raising would lose the only copy of the model.
+        warnings.warn(
+            f"the final evaluation failed ({error!r:.200}), so the run has no accuracy", stacklevel=4
+        )
+    else:
+        run.end(accuracy=score)
+    return Run(model, task, run.record, metrics_table(run.metrics), run.folder)
 
 
 @contextmanager

@@ -1,28 +1,34 @@
 """One seed's run folder while it trains."""
 
+import warnings
 from pathlib import Path
 
-import pandas as pd
 import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
 from workbench.errors import InputError
-from workbench.files import new_folder, require_own_folder
+from workbench.files import Damaged, new_folder, require_own_folder
 from workbench.models.base import Weights
-from workbench.training import runs
+from workbench.task import Task
+from workbench.training import run_files as files
 from workbench.training.record import CONFIG, Record
+from workbench.training.runs import with_defaults
 
-STATE, LOCK = "training.safetensors", ".lock"
+LOCK = ".lock"
 
 
 class OpenRun:
-    """A run is resumable from its state file alone, which is replaced in one step and written last."""
+    """A run is resumable from its state file alone, which is replaced in one step and written last.
 
-    def __init__(self, folder: Path | None, record: Record) -> None:
+    Without one it starts from `weights`, where it goes on from a finished run, or else from the beginning.
+    """
+
+    def __init__(self, folder: Path | None, record: Record, task: Task) -> None:
         self.folder, self.record = folder, record
         self.metrics: list[list[float]] = []
         self.state: dict[str, Tensor] = {}
+        self.weights: dict[str, Tensor] = {}
         self._lock: FileLock | None = None
         if folder is None:
             return
@@ -31,12 +37,21 @@ class OpenRun:
                 record.write(fresh)
         found = Record.read(folder)
         # A run that failed before its first save holds nothing to protect.
-        begun = found.accuracy is not None or (folder / runs.WEIGHTS).exists()
-        if begun and (difference := record.difference(found)):
+        begun = found.accuracy is not None or (folder / files.WEIGHTS).exists()
+        if begun and (difference := record.difference(with_defaults(found, task))):
             raise InputError(f"{folder} holds another run ({difference}); choose a new or empty folder")
-        self.record = found if found.accuracy is not None else record
-        if not self.finished:
-            self._resume(folder)
+        final = self._read(folder / files.WEIGHTS) if found.accuracy is not None else {}
+        if final and not record.is_longer(found):
+            self.record = found
+            return
+        self._lock = FileLock(folder / LOCK, timeout=0)
+        try:
+            self._lock.acquire()
+        except Timeout:
+            raise InputError(f"another process is training in {folder}") from None
+        if begun:
+            self._resume(folder, found, final)
+        self.record.write(folder)
 
     @property
     def finished(self) -> bool:
@@ -44,28 +59,26 @@ class OpenRun:
 
     @property
     def step(self) -> int:
-        return int(self.metrics[-1][0]) if self.metrics else 0
-
-    def table(self) -> pd.DataFrame:
-        return pd.DataFrame(self.metrics, columns=runs.METRIC_COLUMNS).astype({"step": int, "length": int})
+        return int(self.metrics[-1][0]) if self.metrics else self.record.continued_from
 
     def save(self, weights: Weights, state: dict[str, Tensor]) -> None:
         if self.folder:
-            self._write_model(self.folder, weights)
-            metrics = torch.tensor(self.metrics, dtype=torch.float64)
-            runs.write_tensors(self.folder / STATE, state | {"metrics": metrics})
+            table = files.metrics_table(self.metrics)
+            files.write_tensors(self.folder / files.WEIGHTS, weights)
+            files.write_metrics(self.folder, table)
+            metrics = torch.tensor(table.to_numpy(float))
+            files.write_tensors(self.folder / files.STATE, state | {"metrics": metrics})
 
     def snapshot(self, weights: Weights) -> None:
         if self.folder:
-            (self.folder / runs.CHECKPOINTS).mkdir(exist_ok=True)
-            runs.write_tensors(self.folder / runs.CHECKPOINTS / f"{self.step:08}.safetensors", weights)
+            (self.folder / files.CHECKPOINTS).mkdir(exist_ok=True)
+            files.write_tensors(files.checkpoint_path(self.folder, self.step), weights)
 
-    def finish(self, weights: Weights, accuracy: float) -> None:
-        self.record = self.record.replace(accuracy=accuracy)
+    def end(self, *, accuracy: float | None = None, diverged_at: int | None = None) -> None:
+        self.record = self.record.replace(accuracy=accuracy, diverged_at=diverged_at)
         if self.folder:
-            self._write_model(self.folder, weights)
             self.record.write(self.folder)
-            (self.folder / STATE).unlink(missing_ok=True)
+            (self.folder / files.STATE).unlink(missing_ok=True)
 
     def close(self) -> None:
         if self._lock and self.folder:
@@ -73,17 +86,35 @@ class OpenRun:
             if self.finished:
                 (self.folder / LOCK).unlink(missing_ok=True)
 
-    def _resume(self, folder: Path) -> None:
-        self._lock = FileLock(folder / LOCK, timeout=0)
+    def _resume(self, folder: Path, found: Record, final: dict[str, Tensor]) -> None:
+        """Take up the latest of what is whole: the final weights, the state, or those it went on from."""
+        start, state = found.continued_from, folder / files.STATE
         try:
-            self._lock.acquire()
-        except Timeout:
-            raise InputError(f"another process is training in {folder}") from None
-        self.record.write(folder)
-        if (folder / STATE).exists():
-            self.state = runs.read_tensors(folder / STATE)
+            rows = files.read_metrics(folder, found).to_numpy(float).tolist()
+        except Damaged:
+            rows = []
+        if final:
+            start = int(rows[-1][0]) if rows else (found.recipe or {})["steps"]
+        self.record = self.record.replace(continued_from=start, note=found.note)
+        if final:
+            self.snapshot(final)
+        elif found.accuracy is None and found.diverged_at is None and state.exists():
+            self.state = self._read(state)
+        if self.state:
             self.metrics = self.state.pop("metrics").tolist()
+            return
+        self.weights = self._read(files.checkpoint_path(folder, start)) if start else {}
+        self.record = self.record.replace(continued_from=start if self.weights else 0)
+        self.metrics = [row for row in rows if row[0] <= self.record.continued_from]
+        later = [path for step, path in files.checkpoint_paths(folder).items() if step > self.step]
+        if found.diverged_at is not None and not self.weights:
+            later += [folder / files.WEIGHTS, folder / files.METRICS]
+        for path in (state, *later):
+            path.unlink(missing_ok=True)
 
-    def _write_model(self, folder: Path, weights: Weights) -> None:
-        runs.write_tensors(folder / runs.WEIGHTS, weights)
-        runs.write_metrics(folder, self.table())
+    def _read(self, path: Path) -> dict[str, Tensor]:
+        try:
+            return files.read_tensors(path)
+        except Damaged as error:
+            warnings.warn(f"{error}: training again to rebuild it", stacklevel=2)
+            return {}

@@ -16,36 +16,46 @@ from workbench.training.recipe import Recipe
 
 MUON_MOMENTUM = 0.95
 _MUON_GROUP = {
-    "W_Q": "heads_in",
-    "W_K": "heads_in",
-    "W_V": "heads_in",
-    "W_O": "W_O",
-    "W_in": "W_in",
-    "W_out": "W_out",
+    "W_Q": ("heads_in", 3),
+    "W_K": ("heads_in", 3),
+    "W_V": ("heads_in", 3),
+    "W_O": ("W_O", 3),
+    "W_in": ("W_in", 2),
+    "W_out": ("W_out", 2),
 }
+"""By a weight's classic name: its group, and the number of axes that it has."""
 
 
 class Optimizer:
     """`state` is enough to resume. `flat` is AdamW's share of the weights; the rest is Muon's."""
 
-    def __init__(self, initial: Sequence[Mapping[str, Tensor]], recipe: Recipe, device: torch.device) -> None:
+    def __init__(
+        self,
+        initial: Sequence[Mapping[str, Tensor]],
+        recipe: Recipe,
+        device: torch.device,
+        matrices: Mapping[str, str] | None = None,
+    ) -> None:
+        """`matrices` gives Muon's group for weights that do not have the classic names."""
         self.recipe = recipe
         self._shapes = {name: weight.shape for name, weight in initial[0].items()}
         self._members: dict[str, list[str]] = defaultdict(list)
         for name, shape in self._shapes.items():
-            group = _MUON_GROUP.get(name.rpartition(".")[2]) if recipe.optimizer == "muon" else None
-            self._members[f"{group} {list(shape)}" if group else "flat"].append(name)
+            group, axes = _MUON_GROUP.get(name.rpartition(".")[2], (None, 0))
+            group = group if len(shape) == axes else (matrices or {}).get(name)
+            is_muon = group and recipe.optimizer == "muon"
+            self._members[f"{group} {list(shape)}" if is_muon else "flat"].append(name)
 
-        self.leaves: dict[str, Tensor] = {}
-        for group, names in self._members.items():
-            rows = [
-                torch.cat([self._raw(name, weights[name]).flatten() for name in names]) for weights in initial
-            ]
-            self.leaves[group] = torch.stack(rows).to(device).requires_grad_()
+        self.leaves = {group: rows.to(device).requires_grad_() for group, rows in self._rows(initial).items()}
         self.state = {f"weights/{group}": leaf.detach() for group, leaf in self.leaves.items()}
         self.state |= {f"momentum/{group}": torch.zeros_like(leaf) for group, leaf in self.leaves.items()}
-        self.state["variance"] = torch.zeros_like(self.leaves["flat"])
+        if "flat" in self.leaves:
+            self.state["variance"] = torch.zeros_like(self.leaves["flat"])
         self.steps_taken = torch.zeros((), device=device)
+
+    def assign(self, weights: Sequence[Mapping[str, Tensor]]) -> None:
+        for group, rows in self._rows(weights).items():
+            self.state[f"weights/{group}"].copy_(rows)
 
     def weights(self) -> dict[str, Tensor]:
         """Every weight by its name in the model, as a differentiable function of the leaves."""
@@ -53,8 +63,8 @@ class Optimizer:
         for group, names in self._members.items():
             parts = self.leaves[group].split([self._shapes[name].numel() for name in names], dim=1)
             for name, part in zip(names, parts, strict=True):
-                weight = part.unflatten(1, self._shapes[name])
-                weights[name] = weight.cumsum(-1) if self._is_cumulative(name) else weight
+                weight = part.view(len(part), *self._shapes[name])
+                weights[name] = weight.cumsum(-1) if is_cumulative(name, self.recipe) else weight
         return weights
 
     @torch.no_grad()
@@ -87,16 +97,28 @@ class Optimizer:
         if group.startswith("heads_in"):
             direction = _orthogonalise(stacked.transpose(1, 2).flatten(2))
             direction = direction.unflatten(2, (shape[0], shape[2])).transpose(1, 2)
+        elif group.startswith("outputs_first"):
+            direction = _orthogonalise(stacked.mT).mT
         else:
             direction = _orthogonalise(stacked.flatten(1, -2))
         return direction.reshape(gradient.shape)
 
-    def _is_cumulative(self, name: str) -> bool:
-        return self.recipe.readout == "cumulative" and name.endswith(("W_U", "b_U"))
+    def _rows(self, seeds: Sequence[Mapping[str, Tensor]]) -> dict[str, Float[Tensor, "seed size"]]:
+        """The leaves for which `weights` gives these."""
 
-    def _raw(self, name: str, weight: Tensor) -> Tensor:
-        # Random steps between classes would add up to a wild first guess.
-        return torch.zeros_like(weight) if self._is_cumulative(name) else weight.detach()
+        def raw(name: str, weight: Tensor) -> Tensor:
+            if is_cumulative(name, self.recipe):
+                weight = weight.diff(prepend=torch.zeros_like(weight[..., :1]))
+            return weight.detach().flatten()
+
+        return {
+            group: torch.stack([torch.cat([raw(name, weights[name]) for name in names]) for weights in seeds])
+            for group, names in self._members.items()
+        }
+
+
+def is_cumulative(name: str, recipe: Recipe) -> bool:
+    return recipe.readout == "cumulative" and name.endswith(("W_U", "b_U"))
 
 
 def _orthogonalise(matrices: Float[Tensor, "n input output"]) -> Float[Tensor, "n input output"]:

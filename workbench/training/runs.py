@@ -1,30 +1,40 @@
 """Run folders: a model with its task, saved without pickles."""
 
-import copy
+import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 import plotly.graph_objects as go
-from safetensors import SafetensorError
-from safetensors.torch import load, save
-from torch import Tensor, nn
+import torch
+from pydantic_core import PydanticSerializationError, PydanticUndefined, to_jsonable_python
+from torch import nn
 
 from probes import theme
 from workbench.devices import Device, resolve_device
 from workbench.errors import InputError
-from workbench.files import csv_text, new_folder, require_own_folder, write_file
-from workbench.models.base import HookedModel, ModelConfig
-from workbench.models.kinds import config_type
+from workbench.files import Damaged, new_folder, require_own_folder
+from workbench.models.base import ModelConfig
+from workbench.models.kinds import CONFIGS, config_type
 from workbench.shipped import run_folder
 from workbench.task import Task, accuracy
+from workbench.training import run_files as files
+from workbench.training.modules import (
+    MODULE,
+    adapted_as,
+    dtype_of,
+    model_settings,
+    require_module,
+    seeded,
+    weights_of,
+    with_weights,
+)
+from workbench.training.planning import is_built_in
 from workbench.training.recipe import Recipe
 from workbench.training.record import CONFIG, Record
-
-WEIGHTS, METRICS, CHECKPOINTS = "model.safetensors", "metrics.csv", "checkpoints"
-METRIC_COLUMNS = ["step", "length", "loss", "accuracy", "seconds"]
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,27 +45,61 @@ class Run:
     """One of our hooked models, or a user's module."""
     task: Task
     record: Record
-    metrics: pd.DataFrame = field(default_factory=lambda: pd.DataFrame(columns=METRIC_COLUMNS))
+    metrics: pd.DataFrame = field(default_factory=lambda: files.metrics_table([]))
     folder: Path | None = None
 
     @property
     def name(self) -> str:
         return self.folder.resolve().name if self.folder else self.record.task_kind
 
-    def __repr__(self) -> str:
-        score = "unfinished" if self.record.accuracy is None else f"accuracy {self.record.accuracy:.1%}"
-        return f"Run({self.name!r}, {self.model.cfg.kind}, length {self.task.length}, {score})"
+    @property
+    def caveat(self) -> str | None:
+        """One sentence if the run diverged or is unfinished, and otherwise None."""
+        record, step = self.record, int(self.metrics["step"].iloc[-1]) if len(self.metrics) else None
+        if record.accuracy is not None:
+            return None
+        saved = "its last save" if step is None else f"step {step:,}"
+        if record.diverged_at is not None:
+            return (
+                f"This run diverged by step {record.diverged_at:,}, and its weights are from {saved}; "
+                "train it again with a lower rate."
+            )
+        steps = (record.recipe or {}).get("steps", 0)
+        where = (
+            "before its final evaluation" if step == steps else f"at {saved}, short of its {steps:,} steps"
+        )
+        remedy = "; the same command resumes it" if self.folder else ""
+        return f"This run is unfinished: it stopped {where}{remedy}."
 
-    def checkpoints(self) -> dict[int, HookedModel]:
-        """The snapshots kept during training, by step."""
-        files = sorted(self.folder.glob(f"{CHECKPOINTS}/*.safetensors")) if self.folder else []
-        return {int(file.stem): self.model.cfg.build(weights=read_tensors(file)).eval() for file in files}
+    def __repr__(self) -> str:
+        state = "unfinished" if self.record.diverged_at is None else "diverged"
+        score = state if self.record.accuracy is None else f"accuracy {self.record.accuracy:.1%}"
+        kind = self.record.model.get("class", self.record.model["kind"])
+        return f"Run({self.name!r}, {kind}, length {self.task.length}, {score})"
+
+    def checkpoints(self) -> dict[int, Any]:
+        """The snapshots kept during training, by step. A damaged one is left out, with a warning."""
+        found = {}
+        for step, path in (files.checkpoint_paths(self.folder) if self.folder else {}).items():
+            try:
+                weights = files.read_tensors(path)
+            except Damaged as error:
+                warnings.warn(f"{error}, and is left out: restore it from a copy, or delete it", stacklevel=2)
+                continue
+            is_ours = self.record.model["kind"] != MODULE and hasattr(self.model, "cfg")
+            found[step] = (
+                self.model.cfg.build(weights=weights).eval() if is_ours else with_weights(self.model, weights)
+            )
+        return found
 
     def plot(self) -> go.Figure:
-        """Training accuracy, and the curriculum's length as a share of the full one."""
+        """Accuracy, on held-out inputs too if there are any, and the length as a share of the full one."""
         steps, share = self.metrics["step"], self.metrics["length"] / self.task.length
-        figure = go.Figure(go.Scatter(x=steps, y=self.metrics["accuracy"], name="accuracy"))
-        figure.add_scatter(x=steps, y=share, name="length / full length", line={"dash": "dot"})
+        held_out, figure = "test_accuracy" in self.metrics, go.Figure()
+        for column in ["train_accuracy", "test_accuracy"] if held_out else ["accuracy"]:
+            figure.add_scatter(x=steps, y=self.metrics[column], name=column.replace("_", " "))
+        if not held_out or (share < 1).any():
+            figure.add_scatter(x=steps, y=share, name="length / full length", line={"dash": "dot"})
         return theme.style(figure, f"Training of {theme.text(self.name)}", "step", "share")
 
 
@@ -71,37 +115,50 @@ def with_settings(task: Task | type[Task], settings: Mapping[str, Any]) -> Task:
     return task.replace(**settings) if settings else task
 
 
-def describe(task: Task, config: ModelConfig, recipe: Recipe | None = None, **facts: Any) -> Record:
+def describe(
+    task: Task, model: ModelConfig | nn.Module, recipe: Recipe | None = None, **facts: Any
+) -> Record:
+    try:
+        settings = task.model_dump(mode="json")
+    except PydanticSerializationError as error:
+        raise InputError(
+            f"the task's settings cannot be saved ({error}): use numbers, text and tuples"
+        ) from None
     return Record(
         task_kind=task_kind(type(task)),
-        task=task.model_dump(mode="json"),
-        model=config.model_dump(mode="json"),
+        task=settings,
+        task_sample=task_sample(task),
+        model=model_settings(model),
         recipe=recipe.model_dump(mode="json") if recipe else None,
         **facts,
     )
 
 
-def read_tensors(path: Path) -> dict[str, Tensor]:
-    try:
-        return load(path.read_bytes())
-    except FileNotFoundError:
-        raise InputError(f"{path} is missing") from None
-    except SafetensorError as error:
-        raise InputError(f"{path} is truncated or damaged: {error}") from None
+def task_sample(task: Task) -> str | None:
+    """A checksum of what a user's task draws, unless that is not repeatable."""
+    found = set()
+    for _ in range(0 if is_built_in(task) else 2):
+        with seeded(0):
+            batch = task.for_training().draw(64, torch.Generator().manual_seed(0))
+        found.add(files.checksum({"tokens": batch.tokens, "targets": batch.targets}))
+    return found.pop() if len(found) == 1 else None
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    write_file(path, save({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}))
-
-
-def read_metrics(folder: Path) -> pd.DataFrame:
-    return (
-        pd.read_csv(folder / METRICS) if (folder / METRICS).exists() else pd.DataFrame(columns=METRIC_COLUMNS)
-    )
-
-
-def write_metrics(folder: Path, metrics: pd.DataFrame) -> None:
-    write_file(folder / METRICS, csv_text(metrics))
+def with_defaults(record: Record, task: Task) -> Record:
+    """A record with the defaults of any settings that were added since it was written."""
+    owners = {"task": type(task), "model": CONFIGS.get(record.model.get("kind", "")), "recipe": Recipe}
+    filled = {}
+    for group, owner in owners.items():
+        if owner and (saved := getattr(record, group)):
+            added = {
+                name: f.default
+                for name, f in owner.model_fields.items()
+                if name not in saved and not f.exclude
+            }
+            filled[group] = saved | to_jsonable_python(
+                {n: x for n, x in added.items() if x is not PydanticUndefined}
+            )
+    return record.replace(**filled)
 
 
 def load_run(
@@ -117,24 +174,58 @@ def load_run(
                 "to score it on another task, pass an instance of that task"
             )
         task = task(**record.task)
-    weights = read_tensors(folder / WEIGHTS)
-    if model is None:
-        model = config_type(record.model.get("kind"))(**record.model, device=str(device)).build(
-            weights=weights
+    weights = _read_weights(folder, record)
+    if model is not None:
+        model = with_weights(adapted_as(model, record.model), weights).to(
+            resolve_device(device, dtype_of(model))
+        )
+    elif record.model.get("kind") == MODULE:
+        kind = record.model.get("class")
+        raise InputError(
+            f"{name} holds the weights of a {kind}, and not its code: "
+            f"open it in Python with load(run, model={kind}(...))"
         )
     else:
-        model = copy.deepcopy(model).to(resolve_device(device))
-        model.load_state_dict(weights)
-    return Run(model.eval(), task, record, read_metrics(folder), folder)
+        config = config_type(record.model.get("kind"))(**record.model, device=str(device))
+        model = config.build(weights=weights).eval()
+    return Run(model, task, record, _read_metrics(folder, record), folder)
 
 
-def save_run(model: HookedModel, task: Task, out: str | Path) -> Run:
+def _read_weights(folder: Path, record: Record) -> dict[str, torch.Tensor]:
+    if record.diverged_at is not None and not (folder / files.WEIGHTS).exists():
+        raise InputError(f"{folder} diverged before any weights were saved: train it again with a lower rate")
+    try:
+        return files.read_tensors(folder / files.WEIGHTS)
+    except Damaged as error:
+        state = "unfinished " * (record.accuracy is None)
+        again = (
+            f"train the {state}run again with the same command" if record.recipe else "save the model again"
+        )
+        raise Damaged(f"{error}: {again}, or restore the file from a copy") from None
+
+
+def _read_metrics(folder: Path, record: Record) -> pd.DataFrame:
+    if record.accuracy is None:
+        with suppress(Damaged):
+            return files.metrics_table(files.read_tensors(folder / files.STATE)["metrics"].tolist())
+    try:
+        return files.read_metrics(folder, record)
+    except Damaged as error:
+        warnings.warn(
+            f"{error}, so the run has no metrics: restore it from a copy, or delete it", stacklevel=2
+        )
+        return files.metrics_table([])
+
+
+def save_run(model: nn.Module, task: Task, out: str | Path) -> Run:
     """Save a model that was made some other way, such as a construction, as a new run folder."""
     out = Path(out)
+    require_module(model)
     if require_own_folder(out, CONFIG, "a run"):
         raise InputError(f"{out} holds a run already; choose a new or empty folder")
-    record = describe(task, model.cfg, accuracy=accuracy(model, task))
+    with seeded(0):
+        record = describe(task, model, accuracy=accuracy(model, task))
     with new_folder(out) as folder:
         record.write(folder)
-        write_tensors(folder / WEIGHTS, model.state_dict())
+        files.write_tensors(folder / files.WEIGHTS, weights_of(model))
     return Run(model, task, record, folder=out)

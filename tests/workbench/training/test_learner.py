@@ -34,6 +34,7 @@ def test_steps_equal_a_plain_torch_loop():
     ("name", "shape", "as_linear"),
     [
         ("W_in", (8, 24), lambda w: w.T),
+        ("weight", (24, 8), lambda w: w),
         ("W_out", (24, 8), lambda w: w.T),
         ("W_Q", (3, 8, 4), lambda w: w.mT.flatten(0, 1)),
         ("W_O", (3, 4, 8), lambda w: w.flatten(0, 1).T),
@@ -42,7 +43,9 @@ def test_steps_equal_a_plain_torch_loop():
 def test_muon_equals_torchs_on_the_same_matrix(name, shape, as_linear):
     generator = torch.Generator().manual_seed(0)
     recipe = wb.Recipe(optimizer="muon", muon_lr=1, clip=1e9)
-    ours = Optimizer([{"b": torch.zeros(1), name: torch.zeros(shape)}], recipe, CPU)
+    ours = Optimizer(
+        [{"b": torch.zeros(1), name: torch.zeros(shape)}], recipe, CPU, {"weight": "outputs_first"}
+    )
     matrix = as_linear(torch.zeros(shape)).clone().requires_grad_()
     theirs = torch.optim.Muon([matrix], lr=1, weight_decay=0)
     for gradient in torch.randn(3, *shape, generator=generator):

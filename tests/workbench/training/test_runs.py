@@ -115,7 +115,7 @@ def truncate(path):
         (lambda run: (run / "model.safetensors").unlink(), "model.safetensors is missing"),
         (lambda run: truncate(run / "config.json"), "config.json is damaged"),
         (lambda run: (run / "config.json").unlink(), "not a run folder"),
-        (lambda run: edit_config(run, format_version=2), "format version 2"),
+        (lambda run: edit_config(run, format_version=3), "format version 3"),
         (lambda run: edit_config(run, task_kind="os.system"), "not built in"),
         (lambda run: edit_config(run, model={"kind": "mamba"}), "unknown model kind"),
     ],
@@ -137,7 +137,7 @@ def test_a_run_that_failed_before_its_first_save_leaves_its_folder_free(tmp_path
 
 def test_nothing_in_the_way_is_overwritten(copy, tmp_path):
     with pytest.raises(wb.InputError, match="recipe steps is 40 there"):
-        train(copy, steps=45)
+        train(copy, steps=35)
     with pytest.raises(wb.InputError, match="something other than a run"):
         train(tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["copy"]

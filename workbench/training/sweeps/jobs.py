@@ -11,9 +11,12 @@ from torch import nn
 
 from workbench.devices import keep_freed_memory, resolve_device
 from workbench.errors import InputError
-from workbench.files import read_versioned, write_json
+from workbench.files import Damaged, read_versioned, write_json
 from workbench.task import Task, accuracy
 from workbench.training.loop import Diverged, train_together
+from workbench.training.modules import seeded
+from workbench.training.record import Record
+from workbench.training.run_files import WEIGHTS, read_tensors
 from workbench.training.runs import Run
 from workbench.training.sweeps.plan import Cell
 from workbench.training.sweeps.results import FORMAT_VERSION
@@ -49,16 +52,25 @@ def result_path(root: Path, run_name: str) -> Path:
 
 
 def read_result(root: Path, run_name: str) -> dict[str, Any] | None:
-    path = result_path(root, run_name)
-    return read_versioned(path, "a sweep's runs", FORMAT_VERSION) if path.exists() else None
+    """A run's row, or None if that is missing or damaged: scoring the run again rebuilds it."""
+    try:
+        result = read_versioned(result_path(root, run_name), "a sweep's runs", FORMAT_VERSION)
+    except Damaged:
+        return None
+    return result if {"shifts", "diagnosed", "columns"} <= result.keys() else None
 
 
 def is_settled(root: Path, cell: Cell, seed: int, measure: Measure | None) -> bool:
     """Whether a run needs no more work. One that diverged would do so again; one that failed might not."""
-    result = read_result(root, cell.run_name(seed))
+    folder, result = root / cell.run_name(seed), read_result(root, cell.run_name(seed))
     if result is None or result["columns"]["status"] != "finished":
-        return result is not None and result["columns"]["status"] == "diverged"
-    return bool(result["shifts"] == cell.shifts and (result["diagnosed"] or measure is None))
+        return result is not None and result["columns"]["status"] == "diverged" and folder.is_dir()
+    try:
+        read_tensors(folder / WEIGHTS)
+        is_whole = Record.read(folder).accuracy is not None
+    except Damaged:
+        return False
+    return is_whole and result["shifts"] == cell.shifts and bool(result["diagnosed"] or measure is None)
 
 
 def work(jobs: Sequence[Job], root: Path, device: str) -> None:
@@ -79,7 +91,8 @@ def work(jobs: Sequence[Job], root: Path, device: str) -> None:
     for job, training in zip(jobs, trainings, strict=True):
         try:
             for seed, outcome in training.result().items():
-                job.record(root, seed, _score(outcome, job))
+                with seeded(0):
+                    job.record(root, seed, _score(outcome, job))
         except Exception as error:
             job.record_failure(root, error)
 
@@ -87,8 +100,12 @@ def work(jobs: Sequence[Job], root: Path, device: str) -> None:
 def _score(run: Run | Diverged, job: Job) -> dict[str, Any]:
     if isinstance(run, Diverged):
         return {"status": "diverged", "error": str(run)}
-    last = run.metrics.iloc[-1]
-    columns = {"status": "finished", "steps": int(last["step"]), "seconds": float(last["seconds"])}
+    columns: dict[str, Any] = {"status": "finished", "steps": None, "seconds": None}
+    if len(run.metrics):
+        columns |= {
+            "steps": int(run.metrics["step"].iloc[-1]),
+            "seconds": float(run.metrics["seconds"].iloc[-1]),
+        }
     columns |= {"hardware": run.record.hardware, "accuracy": run.record.accuracy}
     columns["sequence_accuracy"] = accuracy(run.model, run.task, whole=True)
     for name, changes in job.cell.shifts.items():

@@ -9,7 +9,7 @@ import re
 import tomllib
 from collections.abc import Callable, Iterator
 from contextlib import chdir
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -24,7 +24,7 @@ from workbench.shipped import DATA
 from workbench.task import Task
 from workbench.training.planning import is_built_in, plan
 from workbench.training.recipe import Recipe
-from workbench.training.runs import task_kind, with_settings
+from workbench.training.runs import describe, task_kind, with_settings
 
 MAX_BYTES, MAX_CELLS, MAX_SEEDS = 1_000_000, 10_000, 1_000
 GROUPS = ("task", "model", "recipe")
@@ -58,9 +58,11 @@ class Cell:
     shifts: dict[str, dict[str, Any]]
     seeds: tuple[int, ...]
     label: str
+    names: dict[int, str] = field(default_factory=dict)
+    """By seed, the runs that exist already under another name."""
 
     def run_name(self, seed: int) -> str:
-        return f"{self.label}-seed{seed}"
+        return self.names.get(seed, f"{self.label}-seed{seed}")
 
     def setting(self, group: str, name: str) -> Any:
         """A setting as the file gave it, or else as the defaults filled it in."""
@@ -158,7 +160,8 @@ def _cell(case: Case, choices: Choices, find_task: FindTask) -> Cell:
     # Defaults stay out of the hash, so that a setting added later does not rename finished runs.
     identity = [part.model_dump(mode="json", exclude_unset=True) for part in (task, config, recipe)]
     if not is_built_in(task):
-        identity.append({task_kind(type(task)): task.model_dump(mode="json")})
+        # Its defaults and its code can change, which makes it another task.
+        identity.append(describe(task, config).model_dump(include={"task_kind", "task", "task_sample"}))
     digest = hashlib.sha256(json.dumps([case.name, identity], sort_keys=True).encode()).hexdigest()[:8]
     axes = [value for (group, name), value in choices.items() if isinstance(getattr(case, group)[name], list)]
     axes = [value for value in axes if not isinstance(value, list)]

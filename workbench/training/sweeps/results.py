@@ -1,5 +1,6 @@
 """A sweep's tables, on disk and in memory."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,11 +9,12 @@ import plotly.graph_objects as go
 
 from probes import Result, theme
 from workbench.errors import InputError, unknown
-from workbench.files import DISARMED, csv_text, read_versioned, write_file, write_json
+from workbench.files import DISARMED, Damaged, csv_text, read_csv, read_versioned, write_file, write_json
 from workbench.shipped import DATA
 
 FORMAT_VERSION = 1
-MANIFEST, RESULTS, SUMMARY = "sweep.json", "results.csv", "summary.csv"
+MANIFEST, RESULTS, SUMMARY, RUNS = "sweep.json", "results.csv", "summary.csv", "runs"
+REBUILD = "run the sweep again into the same folder, which rebuilds it from the runs"
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,11 +100,26 @@ def read_sweep(name: str | Path) -> Sweep:
     if not Path(name).is_dir() and name not in recorded:
         raise unknown("sweep", str(name), recorded)
     folder = Path(name) if Path(name).is_dir() else recorded[str(name)]
-    manifest = read_versioned(folder / MANIFEST, "a sweep folder", FORMAT_VERSION)
+    manifest = read_versioned(folder / MANIFEST, "a sweep folder", FORMAT_VERSION, REBUILD)
     try:
-        # Only an empty cell is missing: `none` and `NA` are settings.
-        table = pd.read_csv(folder / RESULTS, keep_default_na=False, na_values=[""], dtype={"case": str})
-        table = table.fillna({"case": ""}).replace(DISARMED, "", regex=True)
-        return Sweep(table, tuple(manifest["settings"]), manifest["command"], manifest["file"])
-    except (KeyError, ValueError) as error:
-        raise InputError(f"the sweep in {folder} is damaged: {error!r}") from None
+        settings, command, file = tuple(manifest["settings"]), manifest["command"], manifest["file"]
+        table = _read_table(folder, settings)
+    except KeyError as error:
+        raise Damaged(f"{folder / MANIFEST} is damaged (it has no {error}): {REBUILD}") from None
+    except Damaged as error:
+        raise Damaged(f"{error}: {REBUILD}") from None
+    if (folder / RUNS).is_dir():
+        gone = table["run"].map(lambda run: not (folder / RUNS / run).is_dir())
+        table.loc[(table["status"] == "finished") & gone, "status"] = "deleted"
+    return Sweep(table, settings, command, file)
+
+
+def _read_table(folder: Path, settings: tuple[str, ...]) -> pd.DataFrame:
+    # Only an empty cell is missing: `none` and `NA` are settings.
+    options = {"keep_default_na": False, "na_values": [""], "dtype": {"run": str, "case": str}}
+    table, runs = read_csv(folder / RESULTS, ["run", *settings, "seed", "status"], **options), 1
+    with suppress(Damaged):
+        runs = read_csv(folder / SUMMARY, ["seeds"])["seeds"].sum()
+    if len(table) < runs:
+        raise Damaged(f"{folder / RESULTS} is truncated (it has {len(table)} of {runs} rows)")
+    return table.fillna({"case": ""}).replace(DISARMED, "", regex=True)
