@@ -47,7 +47,7 @@ def fit_eraser(
 
 def _labelled(labels: Any, usable: Tensor) -> tuple[Tensor, Tensor]:
     """The checked labels, and the usable tokens that have one."""
-    labels = data.per_token(labels, usable.shape, "the labels", vectors=True).to(usable.device)
+    labels = data.placed(data.per_token(labels, usable.shape, "the labels", vectors=True), usable.device)
     return labels, data.labelled(labels, usable)
 
 
@@ -78,7 +78,7 @@ def _fit(pieces: Iterable[tuple[Tensor, Tensor]], concept: data.Target) -> Leace
             constrain_cov_trace=False,
         )
         z = z / spread if spread is not None else z[:, None] == torch.arange(concept.width, device=z.device)
-        fitter.update(x, z.to(x))
+        fitter.update(x, z.to(x.device).to(x.dtype))
     if fitter is None or not fitter.sigma_xx.isfinite().all():
         raise ValueError("the activations hold NaN or infinite values")
     # Directions that vary by rounding alone would be blown up by the whitening.
@@ -89,7 +89,7 @@ def _fit(pieces: Iterable[tuple[Tensor, Tensor]], concept: data.Target) -> Leace
     eraser = fitter.eraser
     used = eraser.proj_right.any(1)
     parts = eraser.proj_left[:, used], eraser.proj_right[used], eraser.bias
-    return LeaceEraser(*(part.to(like) for part in parts))
+    return LeaceEraser(*(part.to(like.dtype).to(like.device) for part in parts))
 
 
 def erase(

@@ -17,6 +17,7 @@ from probes import intervals, theme
 from probes.causal import resuming
 from probes.causal.interventions import Editor, overwrite, paired
 from probes.causal.scoring import Metric, Score, SweepScoring, metric_name, quantity
+from probes.causal.unpadding import shared_region
 from probes.hooks.positions import Positions
 from probes.hooks.running import (
     Feed,
@@ -53,7 +54,7 @@ def patch(
     require_unambiguous(positions, feed)
     with evaluating(model):
         editor = Editor(model, sites, feed)
-        regions = {site: editor.region(site, positions, heads, feed) for site in editor.sites}
+        regions = {site: shared_region(editor, site, positions, heads, feed, donor) for site in editor.sites}
         for rows in batches(model, feed, batch_size):
             changes = {
                 site: overwrite(regions[site][rows], x) for site, x in editor.record(donor[rows]).items()
@@ -165,16 +166,14 @@ def patch_sweep(
     feed, donor = paired(model, base, source, mask)
     with evaluating(model):
         editor = Editor(model, sites, feed)
-        steps, regions = _plan(editor, feed, by, positions)
-        scoring = SweepScoring(editor, feed, metric, targets, source, output)
-        if metric is None and all(
-            scoring.same_answers(donor, rows) for rows in batches(model, feed, batch_size)
-        ):
+        steps, regions = _plan(editor, feed, donor, by, positions)
+        scoring = SweepScoring(editor, (feed, donor), metric, targets, source, output)
+        if metric is None and all(scoring.same_answers(rows) for rows in batches(model, feed, batch_size)):
             raise ValueError(
                 "the model gives the same answers on base and source, so there is nothing to recover"
             )
         names = list(editor.sites)
-        skipping = by == "position" and resuming.can_skip_positions(model, feed, names)
+        skipping = by == "position" and donor.mask is None and resuming.can_skip_positions(model, feed, names)
         parts = []
         for rows in with_progress(batches(model, feed, batch_size), "patching"):
             part, pick = feed[rows], functools.partial(scoring.pick, rows)
@@ -201,7 +200,7 @@ def patch_sweep(
 
 
 def _plan(
-    editor: Editor, feed: Feed, by: str, positions: Sequence[int] | None
+    editor: Editor, feed: Feed, donor: Feed, by: str, positions: Sequence[int] | None
 ) -> tuple[list[int], dict[str, tuple[Tensor, Tensor]]]:
     """The steps, and for each site what may be patched in each sequence and what each step patches there."""
     sizes = {editor.n_heads(site) if by == "head" else x.shape[1] for site, x in editor.examples.items()}
@@ -233,7 +232,7 @@ def _plan(
         shape[3 if by == "head" else 2] = size
         marks = everything <= chosen if by == "prefix" else everything == chosen
         regions[site] = (
-            editor.region(site, None if along_positions else positions, None, feed),
+            shared_region(editor, site, None if along_positions else positions, None, feed, donor),
             marks.view(shape),
         )
     return steps, regions

@@ -37,7 +37,9 @@ def quantity(metric: str, against: str) -> str:
     return f"agreement with {model}" if metric == "accuracy" else f"loss against the answers of {model}"
 
 
-def _place(output: Positions) -> str:
+def _place(output: Positions, real: Tensor | None) -> str:
+    if real is None:
+        return "on each sequence's answer"
     if not isinstance(output, int):
         return "over all positions" if output is None else "at the chosen positions"
     return "at the last position" if output == -1 else f"at position {output}"
@@ -79,7 +81,9 @@ class _Outputs:
     follows_input: bool
 
     @classmethod
-    def of(cls, editor: Editor, feed: Feed, metric: Metric | None, has_targets: bool) -> "_Outputs":
+    def of(
+        cls, editor: Editor, feed: Feed, source: Feed | None, metric: Metric | None, has_targets: bool
+    ) -> "_Outputs":
         model = editor.model
         example = editor.run(feed[:1], {}) if callable(metric) else class_logits(model, feed, has_targets)
         if example.ndim < 3:
@@ -90,9 +94,11 @@ class _Outputs:
         if own is not None and own.length != example.shape[1]:
             own = None
         real = example.new_ones(len(feed), example.shape[1], dtype=torch.bool)
-        return cls(example, real if own is None or own.mask is None else own.mask, own is feed)
+        for side in (own, source if own is feed else None):
+            real = real if side is None or side.mask is None else real & side.mask
+        return cls(example, real, own is feed)
 
-    def index(self, output: Positions, feed: Feed) -> Tensor:
+    def index(self, output: Positions) -> Tensor:
         """Each sequence's chosen outputs, `[batch, k]`."""
         length = self.example.shape[1]
         if isinstance(output, int) and not -length <= output < length:
@@ -127,10 +133,8 @@ class _Outputs:
             raise ValueError(
                 f"targets must be integers of shape [{wanted}], like the logits without their classes"
             )
-        targets, n_classes = (
-            _ignoring(targets.long(), self.real if lined_up else None),
-            self.example.shape[-1],
-        )
+        n_classes = self.example.shape[-1]
+        targets = _ignoring(targets.long(), self.real if lined_up else None)
         if ((targets >= n_classes) | ((targets < 0) & (targets != IGNORE))).any():
             raise ValueError(f"targets must be classes from 0 to {n_classes - 1}, or -100")
         return targets
@@ -176,7 +180,7 @@ class Scoring:
         metric_name(metric)
         if isinstance(output, str) and output != "edited":
             raise ValueError(f"output must be 'edited', None or positions, not {output!r}")
-        outputs, against = _Outputs.of(editor, feed, metric, targets is not None), "targets"
+        outputs, against = _Outputs.of(editor, feed, source, metric, targets is not None), "targets"
         if targets is None:
             against, asked = ("intact", feed) if source is None else ("source", source)
             slices = batches(editor.model, asked, batch_size)
@@ -187,17 +191,14 @@ class Scoring:
             if not by_edit and output is not None:
                 cause = "a function as the metric sees them all" if callable(metric) else "the model has one"
                 raise ValueError(f"output chooses among the model's output positions, but {cause}")
-            return cls(
-                metric, against, "" if callable(metric) else "on each sequence's answer", targets, real
-            )
+            over = "" if callable(metric) else _place(None, real)
+            return cls(metric, against, over, targets, real)
 
         if isinstance(output, str):
             chosen, over = outputs.edited(editor, regions), "at the edited positions"
         else:
-            chosen, over = (
-                torch.zeros_like(real).scatter_(1, outputs.index(output, feed), True),
-                _place(output),
-            )
+            chosen = torch.zeros_like(real).scatter_(1, outputs.index(output), True)
+            over = _place(output, real)
         if chosen is not None:
             inside, outside = _ignoring(targets, chosen), _ignoring(targets, ~chosen)
             # An edit where nothing is scored can only show in the other answers.
@@ -229,18 +230,18 @@ class SweepScoring:
     def __init__(
         self,
         editor: Editor,
-        feed: Feed,
+        feeds: tuple[Feed, Feed],
         metric: Metric | None,
         targets: Tensor | None,
         source: Inputs,
         output: int | None,
     ) -> None:
-        given, targets = targets is not None, targets_of(source, targets)
-        outputs = _Outputs.of(editor, feed, metric, targets is not None)
-        self.editor, self.feed, self.metric = editor, feed, metric
-        self.index = None if output is None or outputs.real is None else outputs.index(output, feed)
+        feed, given, targets = feeds[0], targets is not None, targets_of(source, targets)
+        outputs = _Outputs.of(editor, *feeds, metric, targets is not None)
+        self.editor, self.feeds, self.metric = editor, feeds, metric
+        self.index = None if output is None or outputs.real is None else outputs.index(output)
         self.real = outputs.real if self.index is None else None
-        self.over = "on each sequence's answer" if outputs.real is None else _place(output)
+        self.over = _place(output, outputs.real)
         self.targets, self.against, self.pairs = None, "source", torch.arange(len(feed))
         if metric is None or targets is None:
             return
@@ -262,15 +263,13 @@ class SweepScoring:
     def _answers(self, rows: slice, logits: Tensor) -> Tensor:
         return _ignoring(_answers(logits), None if self.real is None else self.real[rows])
 
-    def same_answers(self, donor: Feed, rows: slice) -> bool:
-        base, source = (self.pick(rows, self.editor.run(feed[rows], {})) for feed in (self.feed, donor))
+    def same_answers(self, rows: slice) -> bool:
+        base, source = (self.pick(rows, self.editor.run(feed[rows], {})) for feed in self.feeds)
         return self._answers(rows, base).equal(self._answers(rows, source))
 
     def scorer(self, rows: slice, base: Tensor, source: Tensor) -> Score:
-        metric, wanted = (
-            self.metric,
-            self._answers(rows, source) if self.targets is None else self.targets[rows],
-        )
+        metric = self.metric
+        wanted = self._answers(rows, source) if self.targets is None else self.targets[rows]
         if metric is None:
             # At padding both are class 0, which cancels.
             pair = torch.stack([wanted, self._answers(rows, base)], -1).clamp(min=0)

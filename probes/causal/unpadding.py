@@ -1,5 +1,6 @@
 """Line up the activations of padded sequences, whichever side the padding is on."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -7,8 +8,20 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from probes.causal.interventions import Editor
-from probes.hooks.positions import along, feed_at, take
+from probes.hooks.positions import Positions, along, take
 from probes.hooks.running import Feed
+
+
+def shared_region(
+    editor: Editor,
+    site: str,
+    positions: Positions,
+    heads: int | Sequence[int] | None,
+    base: Feed,
+    source: Feed,
+) -> Tensor:
+    """What may be copied from a source into its base: a shorter source's padding is nothing to copy."""
+    return editor.region(site, positions, heads, base) & editor.region(site, None, None, source)
 
 
 @dataclass(frozen=True)
@@ -20,9 +33,9 @@ class Layout:
 
     @classmethod
     def of(cls, editor: Editor, site: str, feed: Feed) -> "Layout":
-        example, masks = editor.examples[site], {1: editor.positions(site, None, feed)}
+        masks = {1: editor.positions(site, None, feed)}
         if editor.sites[site].is_attention:
-            keys = feed_at(editor.model, editor.sites[site], example.movedim(1, 2), feed, keys=True)
+            keys = editor.feed_at(site, feed, keys=True)
             if keys is not None and keys.mask is not None:
                 masks[3] = keys.mask
         ones = torch.ones_like(editor.region(site, None, None, feed))

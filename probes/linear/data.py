@@ -42,6 +42,11 @@ def per_token(values: Any, grid: torch.Size, name: str, *, vectors: bool = False
     return values
 
 
+def placed(labels: Tensor, device: torch.device) -> Tensor:
+    """NumPy's floats are doubles, which Apple's GPUs lack."""
+    return (labels.float() if device.type == "mps" and labels.dtype == torch.float64 else labels).to(device)
+
+
 def labelled(labels: Tensor, usable: Bool[Tensor, "sequence pos"]) -> Bool[Tensor, "sequence pos"]:
     """The usable tokens whose label is not -100; `usable` itself if no label is negative."""
     if not labels.dtype.is_signed or labels.min() >= 0:

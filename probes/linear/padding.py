@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -34,6 +34,14 @@ def origin_of(activations: Any) -> Origin | None:
     return Origin(None, None) if whole and whole.mask is None else None
 
 
+def first_tokens(
+    activations: Float[Tensor, "sequence pos ..."], mask: Bool[Tensor, "sequence pos"]
+) -> Int[Tensor, "sequence 1"]:
+    """Where each sequence starts. A mask that leaves out more than zeros picks tokens, and moves none."""
+    is_padding = not activations[~mask[:, 0], 0].any()
+    return mask.byte().argmax(1, keepdim=True) * is_padding
+
+
 def refuse_unmarked(
     activations: Float[Tensor, "sequence pos ..."], used: Bool[Tensor, "sequence pos"], name: str
 ) -> None:
@@ -45,13 +53,13 @@ def refuse_unmarked(
         blank = torch.cat([~x.any(1) for _, x in data.read_rows(activations, rows)])
         if not (blank & used[:, end]).any() or blank.all():
             continue
-        if is_one_run(activations[blank.nonzero()[:_EXAMINED, 0]].flatten(2).ne(0).any(2)):
+        if _is_one_run(activations[blank.nonzero()[:_EXAMINED, 0]].flatten(2).ne(0).any(2)):
             raise ValueError(
                 f"{name} are zero at the ends of some sequences, as padding is; "
                 "pass mask=, true at every token to use"
             )
 
 
-def is_one_run(marks: Bool[Tensor, "sequence pos"]) -> bool:
+def _is_one_run(marks: Bool[Tensor, "sequence pos"]) -> bool:
     """Whether no sequence has a gap between its marked tokens."""
     return bool((marks[:, 0] + (marks[:, 1:] & ~marks[:, :-1]).sum(1) <= 1).all())

@@ -15,7 +15,7 @@ from probes.intervals import Estimate
 from probes.linear import data
 from probes.linear.data import Target
 from probes.linear.fits import fit
-from probes.linear.padding import Origin, is_one_run, origin_of, refuse_unmarked
+from probes.linear.padding import Origin, first_tokens, origin_of, refuse_unmarked
 from probes.linear.results import Probe, ProbeTable
 from probes.linear.scores import score_fits, score_lookup
 
@@ -108,7 +108,7 @@ def probe_all(
 
     mask = None if mask is None else data.per_token(mask, grid, "the mask").bool().to(device)
     checked = {
-        label: data.per_token(values, grid, _named("labels", label), vectors=True).to(device)
+        label: data.placed(data.per_token(values, grid, _named("labels", label), vectors=True), device)
         for label, values in labels.items()
     }
     is_test = data.held_out_sequences(grid[0], held_out, seed).to(device)[:, None]
@@ -123,9 +123,7 @@ def probe_all(
         known = None if known is None else data.per_token(known, grid, "the tokens").to(device)
         usable = real if mask is None else real & mask
         starts = (
-            (real if origin and origin.mask is not None else _if_padding(usable))
-            .byte()
-            .argmax(1, keepdim=True)
+            first_tokens(sites[own[0]], usable) if origin is None else real.byte().argmax(1, keepdim=True)
         )
         for valid, group in _sharing_rows(checked, usable):
             if origin is None and mask is None:
@@ -148,11 +146,6 @@ def probe_all(
                     for label, probe in problem.solve(site, x, copy, decoys, baselines, options):
                         found[(site, label) if position is None else (site, label, position)] = probe
     return _tabulate(found, list(sites), list(labels))
-
-
-def _if_padding(mask: Tensor) -> Tensor:
-    """A mask that leaves out only the sequences' ends; any other picks tokens, and moves no position."""
-    return mask if is_one_run(mask) else torch.ones_like(mask)
 
 
 def _at(starts: Tensor, position: int | None, values: Tensor) -> Tensor:

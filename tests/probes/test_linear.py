@@ -256,9 +256,10 @@ def test_the_token_control_needs_no_table_of_every_token_and_class():
 
 def test_probes_by_position_find_where_the_label_is():
     y = torch.randint(2, (200, 5))
+    later = (torch.arange(5) > 1).expand(200, -1)
     x = torch.randn(200, 5, 3)
     x[:, 3, 0] = y[:, 3]
-    table = probes.probe_all({"a": x}, {"y": y}, by_position=True).table
+    table = probes.probe_all({"a": x}, {"y": y}, mask=later, by_position=True).table
     assert table.position[table.score > 0.8].tolist() == [3]
 
 

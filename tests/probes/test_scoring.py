@@ -157,10 +157,37 @@ def test_a_sweep_leaves_out_pairs_without_a_target(copier, copy_task, output):
     assert "agreement with the intact model on the source" in own.summary()
 
 
+def test_a_shorter_sources_padding_is_neither_copied_nor_scored(transformer, tokens, others):
+    model, mask = transformer(), right_mask(tokens).flip(1)
+    found = []
+    for padding in (0, 5):
+        source = {"tokens": others.where(mask, padding), "mask": mask}
+        swapped = probes.swap_subspace(model, tokens, source, PRE, torch.eye(16), metric="loss")
+        swept = probes.patch_sweep(model, tokens, source, PRE, output=None)
+        found.append([probes.patch(model, tokens, source, PRE), swapped["edited"], swept.patched])
+    assert_close(*found)
+    assert_close(found[0][0][0], model(others)[0])
+
+
 def test_a_sweep_refuses_equal_answers_before_it_patches(copier, copy_task, monkeypatch):
     monkeypatch.setattr("probes.causal.patching._by_hooks", lambda *_: pytest.fail("it swept"))
     with pytest.raises(ValueError, match="same answers"):
         probes.patch_sweep(copier, copy_task[0], first(copy_task[0]), by="prefix", batch_size=64)
+
+
+def test_an_encoder_decoder_is_scored_at_its_decoders_tokens(tokens, others):
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    torch.manual_seed(0)
+    config = T5Config(vocab_size=7, d_model=16, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
+    model, mask = T5ForConditionalGeneration(config).eval(), right_mask(tokens)
+    inputs = {"input_ids": tokens, "attention_mask": mask.roll(1, 0)}
+    inputs |= {"decoder_input_ids": others, "decoder_attention_mask": mask}
+    losses = nn.functional.cross_entropy(model(**inputs).logits.mT, tokens, reduction="none").detach()
+    expected = {"decoder.block.0": losses[range(10), mask.sum(1) - 1], "encoder.block.0": losses[mask]}
+    for site, scored in expected.items():
+        effect = probes.ablate(model, inputs, site, tokens, positions=-1, metric="loss")
+        assert effect["intact"] == pytest.approx(scored.mean().item(), abs=1e-5)
 
 
 class Ending(nn.Module):
