@@ -18,7 +18,7 @@ from probes.hooks.running import Feed, default_batch_size, device_of, evaluating
 from workbench.errors import InputError
 from workbench.models.adapting import Adapted
 from workbench.models.conversion import as_workbench
-from workbench.models.fitting import fitted, longest_input
+from workbench.models.fitting import fitted, longest_first, longest_input, unpadded
 from workbench.task import UNSCORED, Batch, Task, answers
 
 AnyTask = TypeVar("AnyTask", bound=Task, covariant=True)
@@ -118,7 +118,7 @@ class Subject(Generic[AnyTask]):
         if hasattr(cfg, "positions"):
             return cfg.n_ctx if cfg.positions == "learned" else math.inf
         most = max(self.width + 1, min(_FURTHEST_STRETCH * self.width, _LONGEST_TRIED))
-        return longest_input(self.model, self.task, self._example, most) or math.inf
+        return longest_input(self.model, self.task, unpadded(self._example), most) or math.inf
 
     @cached_property
     def anatomy(self) -> Anatomy:
@@ -126,7 +126,7 @@ class Subject(Generic[AnyTask]):
         model, streams = self.model, []
         if isinstance(model, Adapted):
             model, streams = model.changed(prepares=False), [f"module.{name}" for name in model.streams]
-        return anatomy_of(model, Feed.beside(model, self.inside(self._example)), streams)
+        return anatomy_of(model, Feed.beside(model, self.inside(unpadded(self._example))), streams)
 
     @cached_property
     def untrained(self) -> nn.Module:
@@ -143,7 +143,9 @@ class Subject(Generic[AnyTask]):
         if not isinstance(self.model, Adapted):
             return batch
         tokens, mask = self.model.prepare(batch.tokens, batch.mask)
-        return Batch(tokens, batch.targets, mask=mask).to(batch.tokens.device)
+        per_token = batch.targets.shape == batch.tokens.shape
+        targets = nn.functional.pad(batch.targets, (self.offset * per_token, 0), value=UNSCORED)
+        return Batch(tokens, targets, mask=mask).to(batch.tokens.device)
 
     def capture(
         self, batch: Batch, sites: str | Iterable[str], untrained: bool = False, **options: Any
@@ -154,10 +156,10 @@ class Subject(Generic[AnyTask]):
 
     @cached_property
     def _example(self) -> Batch:
-        """A few sequences, and not as many as they have positions, so that the two axes can be told apart."""
-        batch = self.sample(7, stream=0)
-        lengths = {batch.tokens.shape[-1] + extra for extra in (0, self.offset)}
-        return batch[: next(size for size in (5, 6, 7) if size not in lengths)]
+        """A few long sequences; not as many as they have positions, so that the axes can be told apart."""
+        batch = longest_first(self.sample(64, stream=0))
+        lengths = {x.tokens.shape[-1] + extra for x in (batch, unpadded(batch)) for extra in (0, self.offset)}
+        return batch[: next(size for size in range(5, 10) if size not in lengths)]
 
     @cached_property
     def _cost(self) -> int:

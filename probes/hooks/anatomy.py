@@ -15,7 +15,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from probes.hooks.running import Feed, evaluating, forward
+from probes.hooks import calling
+from probes.hooks.running import Feed, evaluating
 from probes.hooks.sites import find_site, list_sites
 from probes.hooks.tracing import Call, Opened, Opening, Value, Watching, bottlenecks, trace
 
@@ -53,7 +54,7 @@ class Anatomy:
 
 
 def anatomy_of(model: nn.Module, example: Feed, streams: Sequence[str] = ()) -> Anatomy:
-    """`example` needs several sequences, and more positions than that. `streams` overrides inference."""
+    """`example` has no padding, and a batch size that is not its length. `streams` overrides inference."""
     with evaluating(model):
         found = _from_hook_names(model, example) or _Graph(model, example).anatomy()
         if not streams:
@@ -69,7 +70,7 @@ def _firings(model: nn.Module, site: str, example: Feed) -> list[Tensor]:
     """What a site gives in one pass; nothing if it cannot be read."""
     seen: list[Tensor] = []
     with suppress(ValueError), find_site(model, site).attached(seen.append):
-        forward(model, example)
+        calling.call(model, example)
         return seen
     return []
 
@@ -221,7 +222,7 @@ class _Graph:
 
         for _ in range(2):
             with Watching(self.model, visit):
-                forward(self.model, self.example)
+                calling.call(self.model, self.example)
         others = [place for place in range(self.grid[1]) if place not in changed]
         return not seen[0][others].allclose(seen[1][others], rtol=1e-3, atol=1e-5)
 

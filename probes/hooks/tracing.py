@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from probes.hooks.running import Feed, forward, logits_of
+from probes.hooks import calling
+from probes.hooks.running import Feed, logits_of
 
 # Frames that only pass a call along, and so do not say where in the model it was made.
 _PLUMBING = ("probes.hooks", "torch.overrides", "torch.nn.functional", "torch._tensor", "torch.functional")
@@ -119,7 +120,7 @@ def trace(model: nn.Module, feed: Feed) -> list[Value]:
                 stack.enter_context(module.register_forward_pre_hook(partial(enter, path)))
                 stack.enter_context(module.register_forward_hook(leave))
         with torch.inference_mode(False), torch.no_grad(), Watching(model, note):
-            logits = logits_of(forward(model, feed))
+            logits = logits_of(calling.call(model, feed))
     return _leading_to(values, known[id(logits)][0]) if id(logits) in known else []
 
 
@@ -180,4 +181,4 @@ class Opened(nn.Module):
         with ExitStack() as stack:
             if hooked:
                 stack.enter_context(Watching(self.model, show, functions))
-            return forward(self.model, Feed(tokens, mask, {}))
+            return calling.call(self.model, Feed(tokens, mask, {}))

@@ -50,7 +50,7 @@ class Adapted(nn.Module):
         return tokens, mask if mask is None else mask.to(tokens.device)
 
     def changed(self, **flags: bool) -> "Adapted":
-        """A view of the same module. Without `prepares`, it takes what `prepare` gives."""
+        """A view of the same module. Without `prepares`, it takes what `prepare` gives and keeps all."""
         view = copy.copy(self)
         vars(view).update(flags)
         return view
@@ -67,7 +67,7 @@ class Adapted(nn.Module):
             logits = logits.transpose(0, 1) if logits.shape[:-1] == tokens.T.shape else logits
         else:
             logits = logits_of(forward(self.module, Feed(tokens, mask, {})))
-        if logits.shape[1:-1] == tokens.shape[1:]:
+        if self.prepares and logits.shape[1:-1] == tokens.shape[1:]:
             logits = logits[:, len(self.prefix) :]
         if logits.shape[-1] < self._classes_needed:
             raise InputError(

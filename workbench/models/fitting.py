@@ -32,6 +32,18 @@ def _run(model: nn.Module, task: Task, batch: Batch) -> Tensor | Exception:
         return error
 
 
+def longest_first(batch: Batch) -> Batch:
+    return batch if batch.mask is None else batch[batch.mask.sum(1).argsort(descending=True, stable=True)]
+
+
+def unpadded(batch: Batch) -> Batch:
+    """Inputs as long as the batch's first sequence, with every token counted as real."""
+    if batch.mask is None:
+        return batch
+    tokens = batch.tokens[:, batch.mask[0].bool()]
+    return replace(batch, tokens=tokens, mask=torch.ones_like(tokens, dtype=torch.bool))
+
+
 def _filled(batch: Batch, token: int, length: int) -> Batch:
     return replace(batch, tokens=batch.tokens.new_full((len(batch), length), token), mask=None)
 
@@ -47,10 +59,10 @@ def longest_input(model: nn.Module, task: Task, batch: Batch, most: int) -> int 
 
 
 def unreadable(model: nn.Module, task: Task, batch: Batch) -> str | None:
-    """Why the model cannot be run on a batch, or None if it can."""
+    """Why the model cannot be run on a batch whose longest sequence is first, or None if it can."""
     if not isinstance(error := _run(model, task, batch), Exception):
         return None
-    length, size = batch.tokens.shape[1], int(batch.tokens.max()) + 1
+    length, size = unpadded(batch).tokens.shape[1], int(batch.tokens.max()) + 1
 
     def fails(token: int, length: int) -> bool:
         return isinstance(_run(model, task, _filled(batch, token, length)), Exception)
@@ -96,7 +108,7 @@ def fitted(model: nn.Module, task: Task, batch: Batch) -> nn.Module:
         turned = (model if isinstance(model, Adapted) else Adapted(model)).changed(time_major=True)
         if _answers_each_alone(turned, task, batch):
             model = turned
-    last_token = _filled(batch, len(task.vocab) - 1, batch.tokens.shape[1])
+    last_token = replace(batch, tokens=torch.full_like(batch.tokens, len(task.vocab) - 1))
     if reason := unreadable(model, task, batch) or unreadable(model, task, last_token):
         raise InputError(reason)
     logits = _run(model, task, batch)

@@ -278,6 +278,36 @@ def test_a_prefix_does_not_move_what_the_study_patches():
     assert found.parts["spans"][0][0] == 1
 
 
+class Padded(wb.Task):
+    """Is the first token the last? Lengths vary, and the answer stands at the last token."""
+
+    length: int = 7
+    left: bool = False
+    vocab, n_classes = ("a", "b"), 2
+
+    def draw(self, n, generator):
+        tokens = torch.randint(2, (n, self.length), generator=generator)
+        last = torch.randint(2, self.length, (n, 1), generator=generator)
+        mask, same = torch.arange(self.length) <= last, (tokens.gather(1, last) == tokens[:, :1]).long()
+        parts = tokens, torch.full_like(tokens, -100).scatter(1, last, same), tokens[:, :1] * mask, mask
+        order = (torch.arange(self.length) + self.left * (last + 1)) % self.length
+        tokens, targets, first, mask = (x.gather(1, order) for x in parts)
+        return wb.Batch(tokens, targets, {"first": first}, mask)
+
+
+@pytest.mark.parametrize(
+    "make", [Recurrent, WrittenOut, Encoder, TRANSFORMERS["gpt2"], lambda: wb.adapt(Nano(), prefix=[2])]
+)
+def test_the_side_of_the_padding_changes_no_evidence(make):
+    right, left = (wb.diagnose(made(make), Padded(left=side), effort=0.05) for side in (False, True))
+    assert left.left_out.keys() == right.left_out.keys() <= {"attention"}
+    assert left.accuracy == right.accuracy
+    for name, column in (("components", "accuracy"), ("variables", "score"), ("attention", "share")):
+        if name in right.results:
+            ours, theirs = (found.results[name].table[column].tolist() for found in (left, right))
+            assert ours == pytest.approx(theirs, abs=0.01, nan_ok=True)
+
+
 def test_streams_can_be_named(lstm):
     subject = Subject.of(wb.adapt(lstm, streams=["rnn:state0"]), C3)
     assert subject.anatomy.recurrent

@@ -45,7 +45,7 @@ def head_roles(subject: Simulator) -> pd.DataFrame:
     batch, before = subject.inside(subject.task.label(symbols)).to(subject.device), (subject.offset, 0)
     tokens, targets, rows = batch.tokens, batch.targets, []
     events = {name: F.pad(event, before) for name, event in _events(subject, symbols).items()}
-    scored = F.pad(targets != UNSCORED, before)
+    scored = targets != UNSCORED
     for layer, site in enumerate(sites):
         intact, *ablations = probes.ablate_heads(
             model, tokens, targets, sites=beside_pattern(site, "z")
@@ -60,7 +60,7 @@ def head_roles(subject: Simulator) -> pd.DataFrame:
                     ideal = partial(_with_ideal, head=head, ideal=ideals[role])
                     with evaluating(model), probes.edit(model, site, ideal):
                         right = logits_of(forward(model, Feed.of(tokens))).argmax(-1) == targets
-                    idealised = float(right[targets != UNSCORED].float().mean())
+                    idealised = float(right[scored].float().mean())
                     confirmed = intact - idealised <= (intact - ablated) / 4
                 role = role if confirmed or match >= MATCHES else "other"
             rows.append((layer, head, role, match, intact, ablated, idealised, confirmed))

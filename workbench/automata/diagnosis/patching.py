@@ -90,7 +90,8 @@ def _answers_after_patch(subject: Simulator, pairs: Pairs, place: int) -> torch.
     if not subject.task.scratchpad:
         base, source = (in_symbols.tokens(subject, x) for x in (pairs.base, pairs.source))
         anatomy, positions = subject.anatomy, [subject.offset + place]
-        return probes.patch(anatomy.model, base, source, anatomy.carriers, positions=positions).argmax(-1)
+        logits = probes.patch(anatomy.model, base, source, anatomy.carriers, positions=positions)
+        return logits[:, subject.offset :].argmax(-1)
     base, source = (subject.task.label(x).tokens.to(subject.device) for x in (pairs.base, pairs.source))
     note = 2 * place + 1
     base[:, note], base[:, note + 2 :: 2] = source[:, note], GENERATE

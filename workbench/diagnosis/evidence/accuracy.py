@@ -9,7 +9,7 @@ import plotly.graph_objects as go
 
 from probes import intervals, theme
 from workbench.diagnosis.gathering import Evidence, Items, Results
-from workbench.diagnosis.scoring import Scored
+from workbench.diagnosis.scoring import Scored, without_repeats
 from workbench.diagnosis.wording import percent
 from workbench.findings import Figure, Table
 
@@ -54,7 +54,7 @@ class Accuracy(Evidence):
             whole=scored.whole_share(scored.answers),
             whole_guess=scored.whole_share(scored.guesses),
             sequences=len(batch),
-            distinct=len(batch.tokens.unique(dim=0)),
+            distinct=len(without_repeats(batch)),
             beats_guessing=bool(lead.low > 0 and lead.value >= LEAST_SKILL * (1 - guess)),
             by_position=table.groupby("position").agg(**columns).reset_index(),
             by_class=table.groupby("class").agg(**columns).reset_index(),

@@ -5,7 +5,6 @@ from typing import Self
 
 import pandas as pd
 import plotly.graph_objects as go
-import torch
 from torch import Tensor
 
 import probes
@@ -17,6 +16,7 @@ from workbench.diagnosis.gathering import Evidence, Items, Results
 from workbench.diagnosis.wording import listed, percent
 from workbench.errors import Unsupported
 from workbench.findings import Figure
+from workbench.models.fitting import longest_first
 from workbench.subject import Subject
 from workbench.task import UNSCORED, Batch
 
@@ -46,7 +46,9 @@ class Components(Evidence):
         subject = results.subject
         model, layers = subject.anatomy.model, subject.anatomy.layers
         cost = subject.width * sum(layer.n_heads + 3 * len(layer.parts) for layer in layers)
-        batch = _for_the_layers(subject, subject.sample(subject.rows(0.6, cost, 48, 1024), _STREAM))
+        # Sequences of one length stand together, for a model that must run them without their padding.
+        drawn = longest_first(subject.sample(subject.rows(0.6, cost, least=48, most=1024), _STREAM))
+        batch = _for_the_layers(subject, drawn)
         answers: dict[tuple[str, str, str], Tensor] = {}
         for layer in layers:
             groups = {(layer.name, "layer"): [site for sites in layer.parts.values() for site in sites]}
@@ -140,8 +142,11 @@ def _for_the_layers(subject: Subject, batch: Batch) -> Batch:
     with evaluating(model):
         own = logits_of(forward(model, Feed.of(inside[:8]))).cpu()
     expected = subject.logits(batch[:8])
-    if own.numel() != expected.numel() or not torch.equal(
-        own.argmax(-1).flatten(), expected.argmax(-1).flatten()
+    given = own[:, subject.offset :] if inside.targets.shape != batch.targets.shape else own
+    counted = batch.targets[:8] != UNSCORED
+    if (
+        given.numel() != expected.numel()
+        or (given.reshape(expected.shape).argmax(-1) != expected.argmax(-1))[counted].any()
     ):
         raise Unsupported("the task's own `forward` changes the logits; move that step into the model")
     return Batch(inside.tokens, inside.targets.view(-1, *own.shape[1:-1]), mask=inside.mask)

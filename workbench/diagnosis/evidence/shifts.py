@@ -14,7 +14,7 @@ from workbench.diagnosis.scoring import Scored
 from workbench.diagnosis.wording import listed, percent
 from workbench.errors import InputError
 from workbench.findings import Figure, Table
-from workbench.models.fitting import unreadable
+from workbench.models.fitting import longest_first, unreadable
 from workbench.subject import Subject
 from workbench.task import Task
 
@@ -41,11 +41,12 @@ class Shifts(Evidence):
     def gather(cls, results: Results) -> Self:
         subject, shifts, rows = results.subject, _shifts_of(results.subject.task), []
         for name, task in shifts.items():
-            pilot = subject.sample(2, _STREAM, task)
-            row = {"shift": name, "forecast": math.nan, "note": unreadable(subject.model, task, pilot)}
-            if row["note"] is None:
-                n = subject.rows(0.4 / len(shifts), pilot.tokens.shape[1], least=64, most=2048)
-                batch = subject.sample(n, _STREAM, task)
+            width = subject.sample(2, _STREAM, task).tokens.shape[1]
+            n = subject.rows(0.4 / len(shifts), width, least=64, most=2048)
+            batch = subject.sample(n, _STREAM, task)
+            note = unreadable(subject.model, task, longest_first(batch)[:2])
+            row = {"shift": name, "forecast": math.nan, "note": note}
+            if note is None:
                 row["forecast"] = results.forecast(name, task)
                 scored = Scored.of(subject, batch, task)
                 row |= dict(zip(("measured", "low", "high"), scored.share(scored.answers), strict=True))

@@ -16,9 +16,11 @@ from probes import theme
 from probes.linear.results import CONTROLS
 from probes.result import error_bars
 from workbench.diagnosis.gathering import Evidence, Items, Results
+from workbench.diagnosis.scoring import without_repeats
 from workbench.diagnosis.wording import listed, percent
 from workbench.errors import Unsupported
 from workbench.findings import Figure, Table
+from workbench.models.fitting import longest_first
 from workbench.subject import Subject
 from workbench.task import UNSCORED, Batch
 
@@ -52,9 +54,8 @@ class Variables(Evidence):
     def gather(cls, results: Results) -> Self:
         subject = results.subject
         n = subject.rows(0.3, 2 * subject.width, least=64, most=min(4096, max(64, _TOKENS // subject.width)))
-        batch = subject.sample(n, _STREAM)
         # A repeated input would be on both sides of the probes' split.
-        batch = batch[torch.tensor(np.sort(np.unique(batch.tokens.numpy(), axis=0, return_index=True)[1]))]
+        batch = longest_first(without_repeats(subject.sample(n, _STREAM)))
         classes, numbers, skipped = _labels(batch)
         if not classes and not numbers:
             raise Unsupported("; ".join(f"`{name}` {why}" for name, why in skipped.items()))
