@@ -16,7 +16,7 @@ from probes.hooks.running import Feed, as_tensor
 from probes.hooks.sites import beside_pattern, find_site
 
 _PROJECTIONS = ("c_proj", "o_proj", "out_proj", "dense", "proj", "wo")
-_FINAL_NORMS = ("ln_f", "norm", "final_layer_norm", "decoder.final_layer_norm")
+_FINAL_NORMS = ("ln_f", "norm", "norm_f", "final_layernorm", "final_layer_norm", "decoder.final_layer_norm")
 
 
 def _close(x: Tensor, wanted: Tensor, tolerance: float) -> bool:
@@ -108,7 +108,8 @@ class DirectPath:
         )
         model, base = modules[outer], f"{outer}.{modules[outer].base_model_prefix}".lstrip(".")
         norm = next(f"{base}.{name}" for name in _FINAL_NORMS if f"{base}.{name}" in modules)
-        self._names["entering"] = path.rpartition(".")[0] + ":input"
+        block = re.match(r".*?\.\d+(?=\.)", path)
+        self._names["entering"] = f"{block[0]}:input"  # type: ignore[index]
         self._names["final"] = f"{norm}:input"
         head = model.get_output_embeddings()
         # GPT-2's Conv1D keeps its weight the other way round from nn.Linear.
@@ -149,5 +150,7 @@ class DirectPath:
         observed, logits = self.editor.observe(feed)
         seen = {part: observed[name].to(self._read) for part, name in self._names.items()}
         seen["pattern"] = as_pattern(self.site, seen["pattern"].transpose(1, 2))
+        if seen["pattern"].shape[3] != seen["v"].shape[1]:
+            raise ValueError(f"the pattern at {self.site!r} has keys without values, so it cannot be split")
         seen["v"] = seen["v"].repeat_interleave(seen["pattern"].shape[1] // seen["v"].shape[2], 2)
         return seen, logits[..., self._index].to(self._read)

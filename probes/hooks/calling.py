@@ -33,6 +33,7 @@ def all_modules(model: nn.Module) -> list[nn.Module]:
 @contextmanager
 def uncompiled(model: nn.Module) -> Iterator[None]:
     """Run plain Python on one device: a compiled graph skips new hooks, and DataParallel splits the batch."""
+    require_module(model)
     with ExitStack() as stack:
         # Nothing is compiled unless this has been imported, which takes seconds.
         if "torch._dynamo" in sys.modules:
@@ -97,8 +98,13 @@ def _can_read(device: torch.device) -> bool:
     return not (capturing or device.type == "meta" or torch._C._are_functorch_transforms_active())
 
 
-def mask_name(model: nn.Module) -> str | None:
+def insists_on_mask(model: nn.Module) -> bool:
+    """Whether `forward` has a `mask` with no default. What it means by one cannot be told from the name."""
     accepted = _accepted(model)
+    return _mask_name(accepted) == "mask" and accepted["mask"].default is inspect.Parameter.empty
+
+
+def _mask_name(accepted: Mapping[str, inspect.Parameter]) -> str | None:
     return next((name for name in _MASKS if name in accepted), None)
 
 
@@ -114,9 +120,8 @@ def _accepted(model: nn.Module) -> dict[str, inspect.Parameter]:
         return _accepted(wrapped)
     if isinstance(model, torch.jit.ScriptModule):
         return {}
-    own = dict(
-        inspect.signature(model.forward).parameters if "forward" in vars(model) else _parameters(type(model))
-    )
+    kind: type = type(model)
+    own = dict(inspect.signature(model.forward).parameters if "forward" in vars(model) else _parameters(kind))
     if own.keys() & _MASKS or not any(argument.kind is argument.VAR_KEYWORD for argument in own.values()):
         return own
     inner = next((found for child in model.children() if (found := _accepted(child)).keys() & _MASKS), {})
@@ -133,7 +138,7 @@ def call(model: nn.Module, feed: Feed) -> Any:
     feed = feed.to(device_of(model))
     keywords: dict[str, Any] = dict(feed.keywords)
     accepted = _accepted(model)
-    if name := mask_name(model):
+    if name := _mask_name(accepted):
         if feed.mask is not None:
             keywords[name] = _MASKS[name](feed.mask)
         elif accepted[name].default is inspect.Parameter.empty:

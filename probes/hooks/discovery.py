@@ -27,8 +27,9 @@ def attention_in(model: nn.Module, feed: Feed | None = None) -> dict[str, list[s
         require_fit(model, feed)
         with explained(model, feed):
             return _watched(model, unmasked(feed[:1]))
-    with suppress(Exception):
-        return _watched(model, Feed.of(torch.zeros(1, 3, dtype=torch.long)))
+    for length in (3, 2):
+        with suppress(Exception):
+            return _watched(model, Feed.of(torch.zeros(1, length, dtype=torch.long)))
     found = [name for name, module in model.named_modules() if _mentions_attention(module)]
     return {name: [""] for name in found if not any(_inside(other, name) for other in found)}
 

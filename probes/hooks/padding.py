@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor, nn
 
-from probes.hooks.calling import call, evaluating, logits_of, mask_name, may_rehearse, rehearsal
+from probes.hooks.calling import call, evaluating, insists_on_mask, logits_of, may_rehearse, rehearsal
 from probes.hooks.feed import Feed
 
 # For an axis, the side that it belongs to, where an encoder's and a decoder's are equally long.
@@ -51,19 +51,26 @@ def _as_alone(model: nn.Module, feed: Feed) -> bool:
         # Its `mask` means something else. If it fails without one too, the real pass will say why.
         return alone is None
     if alone is not None:
-        return all(_same(padded[part], x, feed, part is model) for part, x in alone.items() if part in padded)
-    # The model takes only one length. It is enough that other padding changes nothing.
-    real = torch.ones_like(feed.main, dtype=torch.bool) if feed.mask is None else feed.mask
-    mirrored = feed.whole.main.max() + feed.whole.main.min() - feed.main
-    other = feed.main.where(real.reshape(*real.shape, *[1] * (feed.main.ndim - real.ndim)), mirrored)
-    changed = None if mask_name(model) else _trace(model, Feed(other, feed.mask, feed.keywords))
-    at = real if padded[model].shape[:2] == real.shape else ...
-    if changed is not None and not _same(padded[model][at], changed[model][at], feed, True):
+        same = all(_same(padded[part], x, feed, part is model) for part, x in alone.items() if part in padded)
+        if same or not insists_on_mask(model):
+            return same
+    # There is no sure way to run it alone, so other tokens under the mask must at least change nothing.
+    if _reads_padding(model, feed, padded[model]):
         raise ValueError(
-            "padding changes this model's output, and it takes neither a mask nor a shorter input; "
-            "give its forward a `mask` argument, or pass no mask if it should read the padding"
+            "padding changes this model's output, and it cannot run without; let its forward take "
+            "`mask=None`, true at real tokens, or pass no mask if it should read the padding"
         )
-    return True
+    return alone is None
+
+
+def _reads_padding(model: nn.Module, feed: Feed, output: Tensor) -> bool:
+    if feed.mask is None:
+        return False
+    mirrored = feed.whole.main.max() + feed.whole.main.min() - feed.main
+    other = feed.main.where(feed.mask[(..., *[None] * (feed.main.ndim - 2))], mirrored)
+    changed = _trace(model, Feed(other, feed.mask, feed.keywords))
+    real = feed.mask.to(output.device) if output.shape[:2] == feed.mask.shape else ...
+    return changed is not None and not _same(output[real], changed[model][real], feed, True)
 
 
 def _trace(model: nn.Module, feed: Feed) -> dict[nn.Module, Tensor] | None:

@@ -34,7 +34,8 @@ def feed_at(model: nn.Module, site: Site, activation: Tensor, feed: Feed, keys: 
         # A decoder with no tokens of its own has only the encoder's to attend to.
         if not (of_keys and (own is None or own.length != length or _CROSS.search(site.name))):
             return own if own is not None and own.length == length else None
-    if length > feed.length and feed.mask is not None and _grows(model, site, length, feed):
+    longer = feed.length < length == activation.shape[site.position_axis]
+    if longer and feed.mask is not None and _grows(model, site, length, feed):
         # Positions that the model adds, such as a start token, come first.
         added = (length - feed.length, 0)
         tokens = nn.functional.pad(feed.main.movedim(1, -1), added, value=-1).movedim(-1, 1)
@@ -52,11 +53,6 @@ def _grows(model: nn.Module, site: Site, length: int, feed: Feed) -> bool:
             call(model, stripped(Feed(row.main, shorter, row.keywords)))
         known[key] = bool(shapes) and length - 1 in (len(shapes), *shapes[0])
     return bool(known[key])
-
-
-def follows_the_input(model: nn.Module, site: Site, activation: Tensor, feed: Feed) -> bool:
-    """Whether a site's positions are the input's, and not a decoder's."""
-    return feed_at(model, site, activation, feed) is feed
 
 
 def as_index(positions: Positions, feed: Feed, length: int, aligned: bool) -> Int[Tensor, "batch k"]:

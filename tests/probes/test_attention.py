@@ -192,6 +192,7 @@ def test_bad_input_names_its_cause(copier, copy_task, call, cause):
     ("kind", "settings", "adds_up"),
     [
         ("GPTNeoX", {}, True),
+        ("GPTNeo", {"attention_types": [[["global"], 1]]}, True),
         ("OPT", {"ffn_dim": 8}, True),
         ("Gemma3Text", {"num_key_value_heads": 2, "head_dim": 8}, False),
         ("Olmo2", {}, False),

@@ -320,8 +320,25 @@ def test_a_model_of_one_length_is_refused_only_if_it_reads_the_padding():
     model, rows = randomised(OneLength()), draw(0, LENGTHS)
     tokens, mask = padded(rows, "right")
     same(forward(model, Feed.of(tokens, mask)), model(tokens))
-    with pytest.raises(ValueError, match="neither a mask nor a shorter input"):
+    with pytest.raises(ValueError, match="cannot run without"):
         forward(model, Feed.of(*padded(rows, "left")))
+
+
+def test_a_required_mask_is_right_or_refused_if_it_marks_the_padding():
+    class Requires(Plain):
+        marks_padding = False
+
+        def forward(self, tokens, mask):
+            x = self.embed(tokens) + self.place(torch.arange(tokens.shape[1]))
+            return self.layer(x.transpose(0, 1), src_key_padding_mask=mask == self.marks_padding).transpose(
+                0, 1
+            )
+
+    model = randomised(Requires())
+    assert_as_alone(model, "layer", "left")
+    model.marks_padding = True
+    with pytest.raises(ValueError, match="true at real tokens"):
+        forward(model, Feed.of(*padded(draw(0, LENGTHS), "right")))
 
 
 @pytest.mark.parametrize("side", SIDES)
