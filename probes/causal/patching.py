@@ -17,7 +17,6 @@ from probes import intervals, theme
 from probes.causal import resuming
 from probes.causal.interventions import Editor, overwrite, paired
 from probes.causal.scoring import Metric, Score, SweepScoring, metric_name, quantity
-from probes.causal.unpadding import shared_region
 from probes.hooks.positions import Positions
 from probes.hooks.running import (
     Feed,
@@ -54,7 +53,7 @@ def patch(
     require_unambiguous(positions, feed)
     with evaluating(model):
         editor = Editor(model, sites, feed)
-        regions = {site: shared_region(editor, site, positions, heads, feed, donor) for site in editor.sites}
+        regions = {site: editor.region(site, positions, heads, feed) for site in editor.sites}
         for rows in batches(model, feed, batch_size):
             changes = {
                 site: overwrite(regions[site][rows], x) for site, x in editor.record(donor[rows]).items()
@@ -166,7 +165,7 @@ def patch_sweep(
     feed, donor = paired(model, base, source, mask)
     with evaluating(model):
         editor = Editor(model, sites, feed)
-        steps, regions = _plan(editor, feed, donor, by, positions)
+        steps, regions = _plan(editor, feed, by, positions)
         scoring = SweepScoring(editor, (feed, donor), metric, targets, source, output)
         if metric is None and all(scoring.same_answers(rows) for rows in batches(model, feed, batch_size)):
             raise ValueError(
@@ -200,7 +199,7 @@ def patch_sweep(
 
 
 def _plan(
-    editor: Editor, feed: Feed, donor: Feed, by: str, positions: Sequence[int] | None
+    editor: Editor, feed: Feed, by: str, positions: Sequence[int] | None
 ) -> tuple[list[int], dict[str, tuple[Tensor, Tensor]]]:
     """The steps, and for each site what may be patched in each sequence and what each step patches there."""
     sizes = {editor.n_heads(site) if by == "head" else x.shape[1] for site, x in editor.examples.items()}
@@ -232,7 +231,7 @@ def _plan(
         shape[3 if by == "head" else 2] = size
         marks = everything <= chosen if by == "prefix" else everything == chosen
         regions[site] = (
-            shared_region(editor, site, None if along_positions else positions, None, feed, donor),
+            editor.region(site, None if along_positions else positions, None, feed),
             marks.view(shape),
         )
     return steps, regions

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from probes.causal.effects import Condition, Effect, compare
 from probes.causal.interventions import Change, Editor, paired
 from probes.causal.scoring import Metric, Output, Scoring, targets_of
-from probes.causal.unpadding import shared_region
 from probes.hooks.positions import Positions
 from probes.hooks.running import Feed, Inputs, as_tensor, evaluating
 from probes.selection import require_unambiguous
@@ -81,7 +80,7 @@ def swap_subspace(
     with evaluating(model):
         editor = Editor(model, site, feed)
         site = editor.only_site()
-        example, region = editor.examples[site], shared_region(editor, site, positions, None, feed, donor)
+        example, region = editor.examples[site], editor.region(site, positions, None, feed)
         basis = _orthonormal(directions, example[0, 0].numel(), site)
 
         @functools.lru_cache(maxsize=1)

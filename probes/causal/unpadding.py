@@ -1,6 +1,5 @@
 """Line up the activations of padded sequences, whichever side the padding is on."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,20 +7,8 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from probes.causal.interventions import Editor
-from probes.hooks.positions import Positions, along, take
+from probes.hooks.positions import along, take
 from probes.hooks.running import Feed
-
-
-def shared_region(
-    editor: Editor,
-    site: str,
-    positions: Positions,
-    heads: int | Sequence[int] | None,
-    base: Feed,
-    source: Feed,
-) -> Tensor:
-    """What may be copied from a source into its base: a shorter source's padding is nothing to copy."""
-    return editor.region(site, positions, heads, base) & editor.region(site, None, None, source)
 
 
 @dataclass(frozen=True)
