@@ -100,8 +100,8 @@ def test_a_user_s_files_are_left_alone(computed, tmp_path, capsys):
 
 def test_the_page_on_a_run_says_how_it_was_made_and_also_stands_alone(computed, tmp_path, monkeypatch):
     run = wb.load("parity-gru", task=wb.automata.Simulation)
-    monkeypatch.setattr(build, "load", lambda _: run)
-    monkeypatch.setattr(Study, "part", lambda *_: lambda _: planted_chapter())
+    monkeypatch.setattr(build, "load", lambda *_: run)
+    monkeypatch.setattr(build, "_study_chapter", lambda _: planted_chapter())
     assert report("--run", "parity-gru") == 0
     alone = (tmp_path / "report/run-standalone.html").read_text(encoding="utf-8")
     page = alone[alone.index("<main>") : alone.index("</main>")]

@@ -1,11 +1,13 @@
-"""`python -m workbench.report [STUDY ...] [--run RUN] [--out DIR]`"""
+"""`python -m workbench.report [STUDY ...] [--run RUN [--task FILE.py:TASK]] [--out DIR]`"""
 
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 from workbench.arguments import Parser, exit_status
-from workbench.errors import unknown
+from workbench.errors import InputError, unknown
 from workbench.studies import STUDIES
+from workbench.user_code import reported
 
 
 def main(arguments: list[str]) -> int:
@@ -14,9 +16,18 @@ def main(arguments: list[str]) -> int:
         "studies", nargs="*", metavar="STUDY", help=f"any of {', '.join(STUDIES)}; default: all"
     )
     parser.add_argument("--run", help="report on this run folder or shipped run")
-    parser.add_argument("--out", type=Path, default=Path("report"), metavar="DIR", help="default: report")
+    parser.add_argument("--task", metavar="FILE.py:TASK", help="the run's task, if it is your own")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=Path("report"),
+        metavar="DIR",
+        help="the report to add to; default: report",
+    )
     parser.add_argument("--fresh", action="store_true", help="compute every page, even if it is cached")
     given = parser.parse_intermixed_args(arguments)
+    if given.task and not given.run:
+        raise InputError("--task names the task of a run: pass --run RUN as well")
     names = list(dict.fromkeys(name.lower() for name in given.studies or ([] if given.run else STUDIES)))
     for name in names:
         if name not in STUDIES:
@@ -24,7 +35,8 @@ def main(arguments: list[str]) -> int:
     from workbench.report.build import build_report
     from workbench.report.bundle import STANDALONE
 
-    failed = build_report(names, given.run, given.out, given.fresh)
+    with reported(), redirect_stdout(sys.stderr):
+        failed = build_report(names, given.run, given.out, given.fresh, given.task)
     print(given.out / "index.html")
     if given.run:
         print(f"to send as one file: {given.out / STANDALONE}", file=sys.stderr)

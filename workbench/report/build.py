@@ -15,13 +15,15 @@ from workbench.report import cache
 from workbench.report.bundle import add_pages, check_folder
 from workbench.report.provenance import provenance_section
 from workbench.report.recovery import RUN
-from workbench.studies import BY_TASK, STUDIES, load
+from workbench.studies import BY_TASK, STUDIES, diagnose, load, task_type
 from workbench.training.runs import Run
 
 
-def build_report(studies: Sequence[str], run: str | None, out: Path, fresh: bool = False) -> list[str]:
+def build_report(
+    studies: Sequence[str], run: str | None, out: Path, fresh: bool = False, task: str | None = None
+) -> list[str]:
     """Add to the report in `out`, and return the studies whose chapter failed. The others are written."""
-    loaded = load(run) if run else None
+    loaded = load(run, task) if run else None
     check_folder(out, [*studies, RUN] if run else studies)
     pages = [render(_run_chapter(loaded), RUN)] if loaded else []
     key = cache.current_key()
@@ -48,9 +50,21 @@ def _compute(name: str, key: str) -> Page:
 
 
 def _run_chapter(run: Run) -> Chapter:
-    study = BY_TASK[run.task.kind]
-    run_chapter = study.part("chapter", "run_chapter")
-    if run_chapter is None:
-        raise InputError(f"the {study.name} study has no report on a single run")
-    chapter: Chapter = run_chapter(run)
-    return replace(chapter, sections=(*chapter.sections, provenance_section(run)))
+    chapter = _study_chapter(run) or diagnose(run.model, run.task).chapter(
+        f"{run.name} on {type(run.task).__name__}"
+    )
+    summary = " ".join(filter(None, [getattr(run, "caveat", None), chapter.summary]))
+    return replace(chapter, summary=summary, sections=(*chapter.sections, provenance_section(run)))
+
+
+def _study_chapter(run: Run) -> Chapter | None:
+    study = BY_TASK.get(run.task.kind)
+    # A study's page assumes its own task, and a subclass may label inputs otherwise.
+    if study is None or type(run.task) is not task_type(run.task.kind):
+        return None
+    try:
+        chapter: Chapter = study.part("chapter", "run_chapter")(run)
+    except InputError as error:
+        print(f"notice: the {study.name} study has no page for this run: {error}", file=sys.stderr)
+        return None
+    return chapter
