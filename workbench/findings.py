@@ -22,6 +22,8 @@ class Check:
     relation: Literal["≥", "≤", ">", "<"]
     threshold: float
     format: str = ".1%"
+    out_of: int | None = None
+    """For a count, the number of cases."""
 
     @property
     def passed(self) -> bool:
@@ -29,7 +31,8 @@ class Check:
 
     @property
     def measured(self) -> str:
-        return "no value" if math.isnan(self.value) else f"{self.value:{self.format}}"
+        shown = "no value" if math.isnan(self.value) else f"{self.value:{self.format}}"
+        return shown if self.out_of is None else f"{shown} of {self.out_of:,}"
 
     @property
     def rule(self) -> str:
@@ -38,7 +41,7 @@ class Check:
 
 def all_of(quantity: str, good: Collection[bool]) -> Check:
     """The check that every case is good. With no cases, it fails."""
-    return Check(f"{quantity}, of {len(good)}", sum(good), "≥", max(len(good), 1), "d")
+    return Check(quantity, sum(good), "≥", max(len(good), 1), ",d", len(good))
 
 
 @dataclass(frozen=True)

@@ -123,8 +123,8 @@ def _size(sizes: pd.DataFrame) -> Section:
             ),
             claims.size_is_constant(sizes),
             f"The busy beaver's weights take {len(values)} values: {', '.join(map(str, values))}. "
-            f"Stored in int8 or in float8, they get {wrong} of its steps wrong. "
-            "The largest is the oldest token's score. The proof uses hardmax; this softmax leaks a "
+            f"Stored in int8 or in float8, they get {wrong or 'none'} of its steps wrong. The largest "
+            "weight is the oldest token's score. The proof uses hardmax; this model's softmax leaks a "
             "little attention to every other token. So strictly the score must grow like log s. With this "
             f"one, the tokens are provably exact up to a window of 10{exponent}.",
             Figure(

@@ -8,18 +8,10 @@ from workbench.turing.experiments import SITES
 
 
 def simulation_is_exact(agreement: pd.DataFrame, heads: int) -> Finding:
-    steps, tokens = agreement.steps.sum(), agreement.tokens.sum()
+    steps, tokens, wrong = agreement[["steps", "tokens", "wrong_tokens"]].sum()
     return Finding(
         "A transformer with one layer and one head simulates a Turing machine exactly.",
-        (
-            Check(
-                f"Tokens that differ from the queue machine's, of {tokens:,}",
-                agreement.wrong_tokens.sum(),
-                "≤",
-                0,
-                "d",
-            ),
-        ),
+        (Check("Tokens that differ from the queue machine's", wrong, "≤", 0, "d", tokens),),
         premises=(
             Check("Heads, over all layers", heads, "≤", 1, "d"),
             Check("Steps of the Turing machines", steps, "≥", 1000, ",d"),
@@ -59,7 +51,7 @@ def size_is_constant(sizes: pd.DataFrame) -> Finding:
 
 def softmax_is_exact(guarantees: pd.DataFrame) -> Finding:
     windows = guarantees.window
-    quantity = f"Scores with every token right at that window, from {windows.min():,} to {windows.max():,}"
+    quantity = f"Scores with every token right at that window ({windows.min():,} to {windows.max():,})"
     return Finding(
         "Softmax is exact up to a window of exp(score) / 4(units + 1).",
         (all_of(quantity, guarantees.exact),),

@@ -106,7 +106,7 @@ def forecast_is_useful(runs: pd.DataFrame) -> Finding:
     saved = 1 - error / unchanged if unchanged else np.nan
     return Finding(
         "Accuracy under other token probabilities can be forecast from the training distribution.",
-        (Check("Share that the forecast removes of the error of expecting no change", saved, "≥", 0.5),),
+        (Check("Reduction in mean error, against expecting no change", saved, "≥", 0.5),),
         ours=True,
         premises=(
             Check("Trained models", len(runs), "≥", 10, "d"),
@@ -208,9 +208,7 @@ def guidance_works(runs: pd.DataFrame, shipped_fall: float) -> Finding:
         "A scratchpad with a recency bias guides a transformer to a step-by-step solution that holds under "
         "shift.",
         (
-            Check(
-                "Share of runs diagnosed sequential with both, less that with neither", gained, "≥", 1, ".0%"
-            ),
+            Check("Rise in the share of sequential runs, from neither guide to both", gained, "≥", 1, ".0%"),
             Check("Largest fall with both, here or in `parity-scratchpad`", fall, "≤", _HOLDS),
         ),
         published="100% at every Pr(1)",

@@ -38,7 +38,8 @@ def scale(sweep: Sweep) -> str:
     missing = (table["status"] != "finished").sum()
     note = f" {missing} of the {len(table)} runs did not finish." if missing else ""
     return (
-        f"Length {length}, {steps} steps, {table['seed'].nunique()} seeds, trained on {sweep.hardware}.{note}"
+        f"Inputs have length {length}. Each setting has {table['seed'].nunique()} seeds, trained for {steps} "
+        f"steps on {sweep.hardware}.{note}"
     )
 
 

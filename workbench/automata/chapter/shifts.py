@@ -36,7 +36,7 @@ def brittleness_section() -> Section:
     parity = runs[runs["automaton"] == "parity"]
     medians = parity.groupby("case")[_SCORES].median()
     ours, recurrent = medians.loc["transformer"], medians.loc["recurrent"]
-    skewed = ours[["accuracy_p05", "accuracy_p95"]].mean()
+    skewed = ours[list(SKEW_COLUMNS)].min()
     title = (
         f"On skewed parity the transformer falls to {skewed:.0%}, and at four times the length to "
         f"{ours['accuracy_x4']:.0%}. The GRU's lowest is {recurrent.min():.1%}"
@@ -45,8 +45,8 @@ def brittleness_section() -> Section:
         "Question 3: brittleness",
         (
             f"{scale(sweep)} The paper trains at length 40, with far wider models. Positions here are "
-            "sinusoidal, since learned ones cannot read a longer input at all. A fall is from a run's "
-            "accuracy as trained to that under the worst shift of a kind, and the median is over seeds.",
+            "sinusoidal, since learned ones cannot read a longer input at all. A run's fall is its accuracy "
+            "as trained less that under the worst shift. The checks take the median over seeds.",
             claims.shortcuts_break(parity),
             claims.recurrence_holds(parity),
             Figure(

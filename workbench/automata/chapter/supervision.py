@@ -22,7 +22,7 @@ def supervision_section() -> Section:
         model=runs["case"].str.contains("recurrent").map({True: "recurrent", False: "transformer"})
     )
     sparse, indirect = (runs[runs["case"].str.startswith(case)] for case in ("sparse", "indirect"))
-    indirect = indirect.assign(label=indirect["automaton"] + ": " + indirect["labels"].map(ASKED))
+    indirect = indirect.assign(label=indirect["automaton"] + " (" + indirect["labels"].map(ASKED) + ")")
     best = indirect[indirect["model"] == "transformer"].groupby("label", sort=False)["accuracy"].max()
     medians = sparse.pivot_table(
         index="label_probability", columns="model", values="accuracy", aggfunc="median"
