@@ -195,6 +195,7 @@ def test_somebody_else_s_manifest_is_refused(manifest, said, capsys):
     before = files()
     assert report("counting") == 2
     assert said in capsys.readouterr().err and files() == before
+    assert len(list(Path("report").iterdir())) == 2
 
 
 @pytest.mark.parametrize("page", [Page("../page", "Title"), Page("page", "Title", tables={"../a.csv": ""})])

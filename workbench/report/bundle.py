@@ -25,6 +25,9 @@ _LOCK, _STAGING = ".report.lock", ".report.partial"
 
 def check_folder(out: Path, replaced: Collection[str]) -> None:
     """Refuse now, and not after computing, a folder that the pages named `replaced` could not go in."""
+    if not (out / _LOCK).exists():
+        # Read before locking, so that no lock file is left in a folder that is refused.
+        _earlier_pages(out, replaced)
     with _staging(out):
         _earlier_pages(out, replaced)
 
@@ -50,7 +53,7 @@ def add_pages(pages: Sequence[Page], out: Path) -> None:
 def _staging(out: Path) -> Iterator[Path]:
     """Wait for any other writer, and give an empty folder inside `out` for the new files."""
     staging = out / _STAGING
-    if not (out.is_dir() and {path.name for path in out.iterdir()} <= {_LOCK, _STAGING}):
+    if out.is_file() or {path.name for path in out.glob("*")} - {_LOCK, _STAGING}:
         require_own_folder(out, MANIFEST, "a report")
     try:
         out.mkdir(parents=True, exist_ok=True)

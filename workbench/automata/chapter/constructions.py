@@ -34,8 +34,8 @@ def constructions_section() -> Section:
         (
             "Each is an ordinary transformer with softmax attention and ReLU units, whose weights "
             "are set and not trained. They show what each shortcut looks like, and calibrate the diagnosis.",
-            f"They are run on sampled, skewed and constant inputs, {runs.positions.sum():,} positions in all: "
-            f"the scans at lengths T = {', '.join(map(str, SHORTER))} and {LENGTH}, and the others at "
+            f"They are run on sampled, skewed and constant inputs, {runs.positions.sum():,} positions in "
+            f"all: the scans at lengths T = {', '.join(map(str, SHORTER))} and {LENGTH}, and the others at "
             f"{LENGTH} and {LONGER}.",
             claims.logarithmic_depth(scan),
             claims.constant_depth(compiled),
