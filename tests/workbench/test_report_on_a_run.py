@@ -81,6 +81,16 @@ def test_a_run_that_its_study_cannot_read_still_gets_a_page(monkeypatch, capsys)
     assert page()["title"] == "run on Simulation"
 
 
+@pytest.mark.parametrize(
+    ("diverged_at", "said"), [(None, "This run is unfinished"), (6, "This run diverged")]
+)
+def test_the_page_first_says_that_training_did_not_end(diverged_at, said):
+    run = wb.save_run(construct(load("parity"), "scan", 8), Simulation("parity", 8), "run")
+    run.record.replace(accuracy=None, diverged_at=diverged_at).write(Path("run"))
+    assert report("--run", "run") == 0
+    assert page()["summary"].startswith(said) and "Its test accuracy" not in page()["body"]
+
+
 def test_a_task_without_a_run_is_refused(capsys):
     assert report("--task", "tasks.py:Copy") == 2
     assert "pass --run RUN" in capsys.readouterr().err

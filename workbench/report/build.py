@@ -53,7 +53,7 @@ def _run_chapter(run: Run) -> Chapter:
     chapter = _study_chapter(run) or diagnose(run.model, run.task).chapter(
         f"{run.name} on {type(run.task).__name__}"
     )
-    summary = " ".join(filter(None, [getattr(run, "caveat", None), chapter.summary]))
+    summary = " ".join(filter(None, [run.caveat, chapter.summary]))
     return replace(chapter, summary=summary, sections=(*chapter.sections, provenance_section(run)))
 
 

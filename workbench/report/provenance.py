@@ -18,8 +18,7 @@ def provenance_section(run: Run) -> Section:
     if len(run.metrics):
         steps = int(run.metrics["step"].iloc[-1])
         facts.append(f"It was trained for {steps:,} steps from seed {record.seed}, on {record.hardware}.")
-    finished = record.accuracy is not None
-    facts.append(f"It scores {record.accuracy:.2%} on fresh sequences." if finished else "It is unfinished.")
+    facts.append(run.caveat or f"Its test accuracy is {record.accuracy:.2%}.")
     groups = {"task": record.task, "model": record.model, "recipe": record.recipe or {}}
     settings = [(group, _listed(values)) for group, values in groups.items() if values]
     items: list[str | Figure | Table] = [" ".join([*facts, record.note])]
@@ -30,6 +29,8 @@ def provenance_section(run: Run) -> Section:
     items.append(Table("settings", table, "Unset ones are left out.", recorded_by))
     if len(run.metrics):
         caption = "Accuracy is on the training batches, at the curriculum's length."
+        if "test_accuracy" in run.metrics:
+            caption = "Test accuracy is on the inputs that were held out of training."
         items.append(Figure("training-curve", run.plot(), run.metrics, caption, recorded_by))
     return Section("The model and its training", tuple(items))
 

@@ -1,7 +1,7 @@
 """The report's sections on diagnosis: its calibration, the shipped models, the forecast, and a user's run."""
 
 from functools import cache
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,13 +15,13 @@ from workbench.automata.chapter.recorded import QUESTIONS, recorded
 from workbench.automata.diagnosis import Diagnosis, diagnose
 from workbench.automata.diagnosis.examination import audit
 from workbench.automata.diagnosis.extraction import extract
-from workbench.automata.diagnosis.figures import LEGEND_BELOW, MECHANISM_COLOURS, SHARE_AXIS
+from workbench.automata.diagnosis.figures import CAPTIONS, LEGEND_BELOW, MECHANISM_COLOURS, SHARE_AXIS
 from workbench.automata.diagnosis.forecast import skewed
-from workbench.automata.diagnosis.subject import Subject
 from workbench.automata.experiments.calibration import read_calibration
 from workbench.automata.task import Simulation
 from workbench.errors import InputError
 from workbench.findings import Figure, Listing, Section, Table
+from workbench.subject import Subject
 from workbench.task import accuracy
 from workbench.training.runs import load_run
 
@@ -29,21 +29,6 @@ SHIPPED = (
     "parity-100", "grid9-100", "flipflop-100", "d8-32", "a5-16", "s3-stuck",
     "parity-gru", "parity-scratchpad",
 )  # fmt: skip
-CAPTIONS = {
-    "prefixes": "Two inputs differ only in their opening. The stream at a prefix of positions is copied "
-    "from one into the other, and the line is the shortest prefix that brings the last answer with it. "
-    "The window is the length of these inputs, which may be less than the task's.",
-    "middle": "One position is copied, at every layer, from an input with the same symbol there but "
-    "another state.",
-    "accuracy": "Dotted lines are the best guess from the position and the latest symbol alone.",
-    "probes": "Ridge probes, scored on held-out sequences. White is the better of the untrained copy's "
-    "score and the majority class, and dark blue is perfect. The CSV has any label past the sixth.",
-    "heads": "A head's role is the ideal pattern nearest to its own. The role is confirmed if ablating the "
-    "head hurts, and that pattern can stand in for it. A counter's ideal keeps the head's own weight on "
-    "each symbol. A head near no ideal, or one that does not matter, has no blue bar.",
-    "forecast": "Other probabilities are extrapolated from errors and near misses on the training "
-    "distribution. Longer inputs, where the model can read them, follow a rule for its mechanism.",
-}
 _SHOWN = [
     ("s3-stuck", "accuracy"),
     ("d8-32", "probes"),
@@ -64,7 +49,7 @@ class _Shipped(NamedTuple):
 @cache
 def _shipped(name: str) -> _Shipped:
     run = load_run(name, Simulation)
-    subject = Subject(run.model, cast(Simulation, run.task), effort=_EFFORT)
+    subject: Subject[Simulation] = Subject.of(run.model, run.task, effort=_EFFORT)
     found = diagnose(run.model, subject.task, effort=_EFFORT)
     return _Shipped(subject, found, run.record.model["n_layers"], run.record.accuracy)
 
