@@ -33,13 +33,9 @@ class Editor:
         self.sites = {site.name: site for site in self._recorder.sites}
         self.examples = {name: self._standard(name, activation) for name, activation in pilot.items()}
         self._pilot = pilot
-        patterns = any(site.is_attention for site in self.sites.values())
-        if (
-            patterns
-            and feed.source_mask is not None
-            and feed.mask is not None
-            and (feed.source_mask > feed.mask).any()
-        ):
+        base, source = feed.mask, feed.source_mask
+        longer = base is not None and source is not None and (source > base).any()
+        if longer and any(site.is_attention for site in self.sites.values()):
             raise ValueError("a longer source's pattern would attend to its base's padding; patch z instead")
         self.aligned = {name: self.feed_at(name, feed) is feed for name in pilot}
 
@@ -72,7 +68,7 @@ class Editor:
 
     def observe(self, feed: Feed) -> tuple[dict[str, Tensor], Tensor]:
         """The activations and the logits of one whole pass."""
-        if sees_padding(self.model, feed):
+        if self._recorder.sees_padding(feed):
             return self.record(feed), self.run(feed, {})
         steps: dict[str, list[Tensor]] = {name: [] for name in self.sites}
 
@@ -94,10 +90,8 @@ class Editor:
             places = own.mask[0].nonzero()[:, 0].tolist()
 
         def edit(x: Tensor, at: slice) -> Tensor:
-            edited = change(self._standard(name, x), at)
-            return (edited.reshape(x.shape) if x.ndim <= 2 else edited.movedim(1, site.position_axis)).to(
-                x.dtype
-            )
+            edited = change(self._standard(name, x), at).to(x.dtype)
+            return edited.reshape(x.shape) if x.ndim <= 2 else edited.movedim(1, site.position_axis)
 
         def apply(activation: Tensor) -> Tensor | None:
             call = next(calls)

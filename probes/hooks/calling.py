@@ -115,11 +115,10 @@ def _parameters(kind: type) -> Mapping[str, inspect.Parameter]:
 
 def _accepted(model: nn.Module) -> dict[str, inspect.Parameter]:
     """The arguments of `forward`. A wrapper with `**kwargs` and no mask has those of what it wraps."""
-    wrapped = model._modules.get("_orig_mod")
-    if wrapped is not None:
-        return _accepted(wrapped)
     if isinstance(model, torch.jit.ScriptModule):
         return {}
+    if (compiled := model._modules.get("_orig_mod")) is not None:
+        return _accepted(compiled)
     kind: type = type(model)
     own = dict(inspect.signature(model.forward).parameters if "forward" in vars(model) else _parameters(kind))
     if own.keys() & _MASKS or not any(argument.kind is argument.VAR_KEYWORD for argument in own.values()):
@@ -141,7 +140,10 @@ def call(model: nn.Module, feed: Feed) -> Any:
     if name := _mask_name(accepted):
         if feed.mask is not None:
             keywords[name] = _MASKS[name](feed.mask)
-        elif accepted[name].default is inspect.Parameter.empty:
+        elif accepted[name].default is inspect.Parameter.empty or (
+            name == "attention_mask" and is_rehearsal()
+        ):
+            # Hugging Face warns of made-up tokens that look like padding.
             keywords[name] = _MASKS[name](feed.main.new_ones(feed.main.shape[:2], dtype=torch.bool))
     mask = feed.mask if "position_ids" in accepted and "position_ids" not in keywords else None
     # With padding on the right, the model's own numbering is right, and it may not start from 0.

@@ -1,6 +1,6 @@
 """Find out whether padding changes what a model computes, and run it without the padding if so."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -13,6 +13,7 @@ from probes.hooks.feed import Feed
 
 # For an axis, the side that it belongs to, where an encoder's and a decoder's are equally long.
 Sides = Callable[[int], Feed | None]
+Recording = Callable[[Feed], Mapping[str, Tensor]]
 
 
 def sees_padding(model: nn.Module, feed: Feed) -> bool:
@@ -21,13 +22,32 @@ def sees_padding(model: nn.Module, feed: Feed) -> bool:
     A model may promise that it would not, by `skips_padding = True`. Any other is tried on the sequences
     with the most padding, once for each set of inputs.
     """
-    if not _masks(feed) or getattr(model, "skips_padding", False) or not may_rehearse(model):
+    if not _may_differ(model, feed):
         return False
     whole, key = feed.whole, ("sees padding", id(model))
     if key not in whole.known:
         with evaluating(model), rehearsal():
-            whole.known[key] = not all(_as_alone(model, pair) for pair in _most_padded(whole))
+            whole.known[key] = not all(_as_alone(model, copies) for copies in _most_padded(whole))
     return bool(whole.known[key])
+
+
+def try_sites(model: nn.Module, feed: Feed, names: Hashable, record: Recording) -> None:
+    """Make `sees_padding` true if padding shows at some sites only, as in a last state that nothing reads."""
+    whole, key = feed.whole, ("tried", id(model), names)
+    if key in whole.known or not _may_differ(model, feed) or sees_padding(model, feed):
+        return
+    whole.known[key] = True
+    # A model of one length fails here, and any other fault will show in the real pass.
+    with suppress(Exception):
+        for copies in _most_padded(whole):
+            padded, alone = record(copies), record(stripped(copies))
+            if not all(_same(padded[name], x, copies, False) for name, x in alone.items()):
+                whole.known["sees padding", id(model)] = True
+                return
+
+
+def _may_differ(model: nn.Module, feed: Feed) -> bool:
+    return bool(_masks(feed)) and not getattr(model, "skips_padding", False) and may_rehearse(model)
 
 
 def _masks(feed: Feed) -> list[Tensor]:
@@ -132,7 +152,7 @@ def stripped(feed: Feed) -> Feed:
     return Feed(real(feed.main, feed), None, keywords)
 
 
-def by_padding(feed: Feed, run: Callable[[Feed], Mapping[str, Tensor]]) -> dict[str, Tensor]:
+def by_padding(feed: Feed, run: Recording) -> dict[str, Tensor]:
     """Run each group of sequences that have the same padding, and put the results back in order."""
     _, groups, sizes = padding_of(feed).unique(dim=0, return_inverse=True, return_counts=True)
     order = groups.argsort(stable=True)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from probes.hooks.limits import require_fit
-from probes.hooks.padding import Sides, by_padding, sees_padding, spread, stripped, unmasked
+from probes.hooks.padding import Sides, by_padding, sees_padding, spread, stripped, try_sites, unmasked
 from probes.hooks.positions import feed_at
 from probes.hooks.running import Feed, forward
 from probes.hooks.sites import Site, never_fired
@@ -23,25 +23,29 @@ class Recorder:
 
     def __init__(self, model: nn.Module, sites: Sequence[Site]) -> None:
         self.model, self.sites = model, list(sites)
+        self._names = tuple(site.name for site in sites)
         self.time_major: dict[str, bool] = {}
         # Sites with a row for each token, and those without positions, which may fire once a step.
         self.flat: set[str] = set()
         self.stepwise: set[str] = set()
         self._padded: dict[str, Tensor] = {}
 
+    def sees_padding(self, feed: Feed) -> bool:
+        """Whether padding would change the model's output or these sites."""
+        try_sites(self.model, feed, self._names, self._record)
+        return sees_padding(self.model, feed)
+
     def __call__(self, feed: Feed) -> dict[str, Tensor]:
         require_fit(self.model, feed)
-        if not sees_padding(self.model, feed):
+        if not self.sees_padding(feed):
             return self._record(feed)
         self._padded = self._padded or self._record(unmasked(feed[:1]))
 
         def alone(part: Feed) -> dict[str, Tensor]:
             recorded = self._record(stripped(part))
             for site in self.sites:
-                like = self._padded[site.name]
-                recorded[site.name] = spread(
-                    recorded[site.name], like.shape, part, self.sides(site, part, like)
-                )
+                x, like = recorded[site.name], self._padded[site.name]
+                recorded[site.name] = spread(x, like.shape, part, self.sides(site, part, like))
             return recorded
 
         return by_padding(feed, alone)
@@ -50,6 +54,9 @@ class Recorder:
         return lambda axis: feed_at(self.model, site, like, feed, keys=site.is_attention and axis == 3)
 
     def _record(self, feed: Feed) -> dict[str, Tensor]:
+        if not self.time_major and len(feed) > 1 and any(site.may_be_time_major for site in self.sites):
+            # With one sequence, no other axis can pass for the batch's.
+            self._record(feed[:1])
         raw = self._raw(feed)
         for site in self.sites:
             if site.name not in self.time_major:
@@ -81,7 +88,7 @@ class Recorder:
             if site.name not in calls and (not site.from_pattern or not calls):
                 raise never_fired(site.name)
         self.sites = [site for site in self.sites if site.name in calls]
-        return {site.name: _join(site, calls[site.name]) for site in self.sites}
+        return {site.name: self._join(site, calls[site.name], feed) for site in self.sites}
 
     def _classify(self, site: Site, activation: Tensor, feed: Feed) -> None:
         size, length = len(feed), feed.length
@@ -91,24 +98,31 @@ class Recorder:
             self.stepwise.add(site.name)
 
     def _is_time_major(self, site: Site, activation: Tensor, feed: Feed) -> bool:
-        size, length = len(feed), feed.length
         if site.name in self.flat:
             # Two copies of a sequence tell whether the rows go by position first.
-            twice = self._raw(feed[torch.zeros(2, dtype=torch.long, device=feed.main.device)])[
-                site.name
-            ].float()
-            if len(twice) != 2 * length:
+            twice = feed[torch.zeros(2, dtype=torch.long, device=feed.main.device)]
+            rows, length = self._raw(twice)[site.name].float(), feed.length
+            if len(rows) != 2 * length:
                 return False
-            return bool((twice[::2] - twice[1::2]).norm() < (twice[:length] - twice[length:]).norm())
-        swapped = activation.ndim > 2 and activation.shape[:2] == (length, size) and site.may_be_time_major
-        return swapped and (getattr(site.module, "batch_first", None) is False or size != length)
+            return bool((rows[::2] - rows[1::2]).norm() < (rows[:length] - rows[length:]).norm())
+        return site.may_be_time_major and activation.ndim > 2 and len(activation) > activation.shape[1] == 1
+
+    def _one_step(self, name: str, x: Tensor, feed: Feed) -> Tensor:
+        """A lone position of a time-major module, whose layout one sequence could not show, batch first."""
+        lone = (name in self.stepwise or feed.length == 1) and x.shape[:-1] == (1, len(feed))
+        return x.transpose(0, 1) if lone and not self.time_major.get(name) else x
+
+    def _join(self, site: Site, steps: list[Tensor], feed: Feed) -> Tensor:
+        if (len(steps) == 1 and not site.fires_each_step) or any(x.shape != steps[0].shape for x in steps):
+            return steps[0]
+        steps = [self._one_step(site.name, x, feed) for x in steps]
+        return torch.stack(steps, 1) if steps[0].ndim == 2 else torch.cat(steps, 1)
 
     def batch_first(self, name: str, activation: Tensor, feed: Feed) -> Tensor:
-        size = len(feed)
+        size, activation = len(feed), self._one_step(name, activation, feed)
         if name in self.flat:
-            activation = activation.unflatten(
-                0, (feed.length, -1) if self.time_major[name] else (-1, feed.length)
-            )
+            grid = (feed.length, -1) if self.time_major[name] else (-1, feed.length)
+            activation = activation.unflatten(0, grid)
         if self.time_major[name]:
             activation = activation.transpose(0, 1)
         if activation.shape[:1] == (1,):
@@ -123,9 +137,3 @@ class Recorder:
         edited = edited.transpose(0, 1) if self.time_major[name] else edited
         same_size = edited.numel() == activation.numel()
         return (edited.reshape(activation.shape) if same_size else edited).contiguous()
-
-
-def _join(site: Site, steps: list[Tensor]) -> Tensor:
-    if (len(steps) == 1 and not site.fires_each_step) or any(step.shape != steps[0].shape for step in steps):
-        return steps[0]
-    return torch.stack(steps, 1) if steps[0].ndim == 2 else torch.cat(steps, 1)

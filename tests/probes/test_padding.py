@@ -401,3 +401,7 @@ def test_a_decoder_as_long_as_the_input_has_its_own_mask_and_tokens(kind, side):
             torch.tensor(rows.attention.to_numpy()).float(),
             expected[rows["head"].tolist(), [*map(int, rows.role)]],
         )
+
+
+def test_a_last_state_is_as_alone_though_the_logits_do_not_show_the_padding(models):
+    assert_as_alone(models["plain lstm"][0], "lstm[1]", "right")

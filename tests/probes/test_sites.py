@@ -237,3 +237,26 @@ def test_heads_that_are_multiplied_as_rows_keep_their_axis(tokens):
     pattern, v, z, merged = capture(model, tokens, sites).values()
     assert_close(z, torch.einsum("bhqk,bkhd->bqhd", pattern, v))
     assert_close(z.flatten(2), merged)
+
+
+@pytest.mark.parametrize("n_sequences", [1, 6, 7])
+def test_a_time_major_site_that_is_longer_than_the_input_comes_out_batch_first(tokens, n_sequences):
+    model = nn.Sequential(nn.ConstantPad1d((1, 0), 0), Recurrent(nn.GRU))
+    assert_close(capture(model, tokens[:n_sequences], "1.rnn")["1.rnn"], model(tokens[:n_sequences]))
+
+
+@pytest.mark.parametrize("n_sequences", [1, 6, 10])
+def test_a_time_major_module_that_is_called_step_by_step(tokens, others, n_sequences):
+    class Stepping(Recurrent):
+        def forward(self, tokens):
+            outputs, state = [], None
+            for column in tokens.split(1, 1):
+                output, state = self.read(column, state)
+                outputs.append(output)
+            return torch.cat(outputs, 1)
+
+    model, tokens, others = Stepping(nn.GRU).requires_grad_(False), tokens[:n_sequences], others[:n_sequences]
+    for site in "rnn", "rnn[1]", "rnn:state0":
+        assert_close(capture(model, tokens, site)[site], model(tokens))
+    patched = probes.patch(model, tokens, others, "rnn", positions=2)
+    assert_close(patched, model(tokens).where(torch.arange(6)[:, None] != 2, model(others)))

@@ -50,11 +50,9 @@ def generate(
     if steps is not None and steps < 0:
         raise InputError(f"cannot generate {steps} tokens")
     columns = stream(model, prompt, given=given, class_tokens=class_tokens, window=window, mask=mask)
-    return (
-        torch.stack(list(islice(columns, steps)), 1)
-        if steps != 0
-        else _prompt(model, prompt, mask).main[:, :0]
-    )
+    if steps == 0:
+        return _prompt(model, prompt, mask).main[:, :0]
+    return torch.stack(list(islice(columns, steps)), 1)
 
 
 def stream(
