@@ -1,7 +1,6 @@
 """A fixed data set as a task, with some of its rows held out."""
 
 import hashlib
-import sys
 from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
@@ -66,7 +65,7 @@ class Examples(Task):
         inferred = {"answer_kind": answer, "token_names": vocab, "classes": classes, "length": longest}
         super().__init__(**{**dict(self), **inferred})
         if is_new:
-            print(self._summary(), file=sys.stderr)
+            print(self._summary())
 
     @field_validator("token_names", "classes", mode="before")
     @classmethod
@@ -125,6 +124,9 @@ class Examples(Task):
 
     def for_training(self) -> Self:
         return self.replace(split="train")
+
+    def rows_available(self) -> int:
+        return len(_pool(self, torch.device("cpu")))
 
     def shortest_length(self) -> int:
         return self.length

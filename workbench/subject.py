@@ -95,7 +95,8 @@ class Subject(Generic[AnyTask]):
     def rows(self, share: float, length: float, least: int, most: int) -> int:
         """How many sequences of this many tokens a share of the budget pays for."""
         tokens = share * self.effort * WORK / self._cost
-        return int(min(max(tokens / length, least), max(most * self.effort, least)))
+        rows = int(min(max(tokens / length, least), max(most * self.effort, least)))
+        return max(2, min(rows, self.task.rows_available() or rows))
 
     @cached_property
     def width(self) -> int:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from probes.hooks.running import Feed, default_batch_size, device_of, evaluating, forward, logits_of
 from workbench.devices import Device, resolve_device
 from workbench.errors import InputError, unknown
+from workbench.input_files import as_seen
 from workbench.settings import Settings
 
 UNSCORED = -100
@@ -78,7 +79,9 @@ class Task(Settings):
     def tokenize(self, text: str) -> list[int]:
         """Token numbers of a typed sequence. Spaces between one-letter tokens are optional."""
         numbers = {name: number for number, name in enumerate(self.vocab)}
-        names = [name for word in text.split() for name in _split_word(word, numbers)]
+        numbers = {as_seen(name): number for name, number in numbers.items()} | numbers
+        words = (word if word in numbers else as_seen(word) for word in text.split())
+        names = [name for word in words for name in _split_word(word, numbers)]
         return [numbers[name] for name in names]
 
     def sample(self, n: int, seed: int = 0, device: Device = "auto") -> Batch:
@@ -111,6 +114,10 @@ class Task(Settings):
     def for_training(self) -> Self:
         """The distribution to train on, where it is not the one that `sample` scores on."""
         return self
+
+    def rows_available(self) -> int | None:
+        """The size of a fixed data set, past which a larger sample says nothing more."""
+        return None
 
     def shortest_length(self) -> int:
         """Where a length curriculum may start."""

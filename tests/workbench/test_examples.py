@@ -224,8 +224,8 @@ def test_the_reading_is_printed_once(capsys):
     task = Examples(frame(SUMS))
     assert pickle.loads(pickle.dumps(task.vary(length=3).for_training())).vocab == task.vocab
     printed = capsys.readouterr()
-    assert not printed.out and printed.err.count("\n") == 1
-    assert '144 examples, 43 held out; 13 tokens, 12 classes; answer="class"' in printed.err
+    assert not printed.err and printed.out.count("\n") == 1
+    assert '144 examples, 43 held out; 13 tokens, 12 classes; answer="class"' in printed.out
 
 
 def test_other_rows_keep_the_numbering():

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from workbench.errors import InputError
+from workbench.input_files import as_seen
 
 MAX_STATES, MAX_SYMBOLS = 256, 32
 MOVES = {"L": -1, "S": 0, "R": 1}
@@ -78,6 +79,7 @@ class TuringMachine:
             return self.tape
         if not isinstance(tape, str):
             raise InputError(f"the input must be a string of symbols, not {type(tape).__name__}")
+        tape = tape if set(tape) <= set(self.symbols) else as_seen(tape)
         for symbol in tape:
             if symbol not in self.symbols:
                 known = ", ".join(map(repr, self.symbols))

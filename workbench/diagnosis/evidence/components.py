@@ -141,12 +141,13 @@ def _for_the_layers(subject: Subject, batch: Batch) -> Batch:
     inside, model = subject.inside(batch), subject.anatomy.model
     with evaluating(model):
         own = logits_of(forward(model, Feed.of(inside[:8]))).cpu()
-    expected = subject.logits(batch[:8])
-    given = own[:, subject.offset :] if inside.targets.shape != batch.targets.shape else own
-    counted = batch.targets[:8] != UNSCORED
-    if (
-        given.numel() != expected.numel()
-        or (given.reshape(expected.shape).argmax(-1) != expected.argmax(-1))[counted].any()
-    ):
+    expected, counted = subject.logits(batch[:8]).argmax(-1), batch.targets != UNSCORED
+    given, targets = own.argmax(-1).reshape(len(own), -1), inside.targets
+    if given.shape[1] == 1 and counted.sum(1).max() == 1:
+        # A classifier's one answer, wherever the task puts its target.
+        given, targets = given.expand_as(expected), targets.amax(1)
+    elif given.shape[1] == targets.shape[1]:
+        given = given[:, -expected.shape[1] :]
+    if given.shape != expected.shape or (given != expected)[counted[:8]].any():
         raise Unsupported("the task's own `forward` changes the logits; move that step into the model")
-    return Batch(inside.tokens, inside.targets.view(-1, *own.shape[1:-1]), mask=inside.mask)
+    return Batch(inside.tokens, targets.view(-1, *own.shape[1:-1]), mask=inside.mask)

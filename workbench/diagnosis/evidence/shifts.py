@@ -35,6 +35,8 @@ class Shifts(Evidence):
     def missing(cls, subject: Subject) -> str | None:
         if _shifts_of(subject.task):
             return None
+        if subject.task.rows_available():
+            return "a fixed data set has no variants; diagnose the model on another file to test it there"
         return "the task has no variants; define `shifts()` on it to test the model on other inputs"
 
     @classmethod

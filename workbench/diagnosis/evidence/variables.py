@@ -45,7 +45,7 @@ class Variables(Evidence):
     @classmethod
     def missing(cls, subject: Subject) -> str | None:
         if not subject.sample(2, _STREAM).latents:
-            return "the task names no variables; define `annotate(batch)` on it to probe for them"
+            return "the task names no variables; give its class an `annotate(batch)` to probe for them"
         if not subject.anatomy.streams:
             return "no residual stream or recurrent state was found; name them with wb.adapt(streams=...)"
         return None
