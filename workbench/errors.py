@@ -12,6 +12,11 @@ class Unsupported(InputError):
     """The model and task are sound, and one study or one kind of evidence cannot read them."""
 
 
+def is_refusal(error: ValueError) -> bool:
+    """Whether an instrument or a study declined a sound model, and the input is not at fault."""
+    return isinstance(error, Unsupported) or not isinstance(error, InputError)
+
+
 def unknown(what: str, name: object, known: Iterable[str]) -> InputError:
     """An error for a name that does not exist, with the nearest one that does."""
     names = list(known)

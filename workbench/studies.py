@@ -17,7 +17,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from workbench.errors import InputError, Unsupported, unknown
+from workbench.errors import InputError, Unsupported, is_refusal, unknown
 from workbench.user_code import load_task
 
 if TYPE_CHECKING:
@@ -120,7 +120,9 @@ def diagnose(model: "nn.Module", task: "Task", seed: int = 0, effort: float = 1.
         try:
             found: Diagnosis = BY_TASK[task.kind].part("diagnosis", "examine")(subject)
             return found
-        except Unsupported as error:
+        except ValueError as error:
+            if not is_refusal(error):
+                raise
             refusal = str(error)
     return Diagnosis(subject=subject, refusal=refusal)
 

@@ -53,7 +53,7 @@ def open_model(given: argparse.Namespace) -> "tuple[nn.Module, Task, str | None]
         task = _task(given)
         return _module(name, given.device), task, None
     run = load(name, given.task, given.device)
-    return run.model, run.task, getattr(run, "caveat", None)
+    return run.model, run.task, run.caveat
 
 
 def _is_checkpoint(path: Path) -> bool:

@@ -14,7 +14,7 @@ import pandas as pd
 
 from probes import Result
 from workbench.diagnosis import evidence
-from workbench.errors import InputError, Unsupported
+from workbench.errors import is_refusal
 from workbench.findings import Figure, Table
 from workbench.subject import Subject
 from workbench.task import Task
@@ -89,8 +89,7 @@ class Results(Mapping[str, Any]):
             try:
                 self._gathered[name] = _kinds()[name].gather(self)
             except ValueError as refusal:
-                # An instrument that refuses this model costs only its own evidence. Bad input is an error.
-                if isinstance(refusal, InputError) and not isinstance(refusal, Unsupported):
+                if not is_refusal(refusal):
                     raise
                 self._reasons[name] = str(refusal)
         if name not in self._gathered:

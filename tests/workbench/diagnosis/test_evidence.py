@@ -4,6 +4,7 @@ import json
 import math
 from dataclasses import dataclass
 
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
@@ -175,6 +176,18 @@ def test_evidence_that_a_model_or_task_cannot_give_is_left_out_with_the_reason()
     assert found.shifts.empty
     with pytest.raises(KeyError, match="no softmax attention"):
         found.results["attention"]
+
+
+def test_a_model_that_memorised_a_data_set_is_told_so_on_each_held_out_row_once():
+    labels = torch.randint(4, (300,), generator=torch.Generator().manual_seed(0))
+    table = pd.DataFrame({"input": [f"{row} =" for row in range(300)], "output": labels})
+    task = wb.Examples(table, answer="class")
+    seen, logits = task.sequences("train"), torch.zeros(301, 4)
+    logits[seen.tokens[:, 0], seen.targets[:, -1]] = 1
+    bag = nn.EmbeddingBag.from_pretrained(logits, mode="sum")
+    found, held_out = wb.diagnose(bag, task), task.sequences("test")
+    assert found.accuracy == pytest.approx(float((held_out.targets[:, -1] == 0).double().mean()))
+    assert "100.0% on its training inputs, so it has memorised them" in found.warning
 
 
 def test_the_page_is_one_file_in_which_a_users_text_stays_text(planted, tmp_path):

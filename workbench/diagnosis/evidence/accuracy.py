@@ -20,7 +20,10 @@ _STREAM, _ENOUGH_ANSWERS, _NOTABLE_DIP, _CLASSES_SHOWN = 101, 20, 0.02, 12
 
 @dataclass(frozen=True, eq=False)
 class Accuracy(Evidence):
-    """`guess` is the accuracy of the best answer that ignores the input; `whole` counts entire sequences."""
+    """`guess` is the accuracy of the best answer that ignores the input; `whole` counts entire sequences.
+
+    `on_training` is the accuracy on the training inputs, if the task holds others out, and else NaN.
+    """
 
     name, title, order = "accuracy", "How often it is right", 10
 
@@ -33,6 +36,7 @@ class Accuracy(Evidence):
     sequences: int
     distinct: int
     beats_guessing: bool
+    on_training: float
     by_position: pd.DataFrame
     by_class: pd.DataFrame
 
@@ -48,6 +52,10 @@ class Accuracy(Evidence):
         outputs = {"position": places, "class": scored.truth, "accuracy": right, "guess": guessed}
         table = pd.DataFrame({name: values[scored.counted] for name, values in outputs.items()})
         columns = {"answers": ("guess", "size"), "accuracy": ("accuracy", "mean"), "guess": ("guess", "mean")}
+        on_training = np.nan
+        if (training := subject.task.for_training()) != subject.task:
+            seen = Scored.of(subject, subject.sample(min(len(batch), 1024), _STREAM, training), training)
+            on_training = seen.share(seen.answers).value
         return cls(
             *accuracy,
             guess=guess,
@@ -56,6 +64,7 @@ class Accuracy(Evidence):
             sequences=len(batch),
             distinct=len(without_repeats(batch)),
             beats_guessing=bool(lead.low > 0 and lead.value >= LEAST_SKILL * (1 - guess)),
+            on_training=on_training,
             by_position=table.groupby("position").agg(**columns).reset_index(),
             by_class=table.groupby("class").agg(**columns).reset_index(),
         )
@@ -65,6 +74,11 @@ class Accuracy(Evidence):
         if self.beats_guessing:
             return None
         scores = f"{percent(self.accuracy)}, where ignoring the input gets {percent(self.guess)}"
+        if self.on_training - self.guess > (1 - self.guess) / 2:
+            return (
+                f"On held-out inputs, the model scores no better than guessing: {scores}. It gets "
+                f"{percent(self.on_training)} on its training inputs, so it has memorised them."
+            )
         if self.accuracy >= self.guess > 0.99:
             return f"The model scores no better than guessing ({scores}): the task's answers hardly vary."
         return (
@@ -83,7 +97,7 @@ class Accuracy(Evidence):
         ) + whole * bool(self.by_position["answers"].sum() > self.sequences)
 
     def lines(self) -> list[str]:
-        lines = []
+        lines = [] if np.isnan(self.on_training) else [f"On the training inputs: {percent(self.on_training)}"]
         for what, table in (("position", self.by_position), ("class", self.by_class)):
             table = table[table["answers"] >= _ENOUGH_ANSWERS]
             if len(table) > 1 and table["accuracy"].min() < self.accuracy - _NOTABLE_DIP:
@@ -123,6 +137,8 @@ class Accuracy(Evidence):
             f"Overall accuracy is between {percent(self.low)} and {percent(self.high)}. The best guess gives "
             "the commonest class, at each position if that helps, as counted on other sequences."
         )
+        if not np.isnan(self.on_training):
+            caption += f" On the training inputs, accuracy is {percent(self.on_training)}."
         figure = Figure("accuracy", self.plot(), self.by_position if by_position else self.by_class, caption)
         if not by_position:
             return (figure,)

@@ -1,3 +1,0 @@
-from workbench.subject import Subject
-
-__all__ = ["Subject"]
