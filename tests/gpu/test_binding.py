@@ -22,6 +22,7 @@ def test_a_gru_trains_as_a_graph(seeds):
         lambda model, task: binding.decompose(model, task, ["left-to-right", "multiplied"]),
         lambda model, task: binding.decompose(model, task, "multiplied", every_state=True),
         lambda model, task: binding.rebuild_gate(model, task, ["multiplied"]),
+        lambda model, task: wb.diagnose(model, task, effort=0.2).evidence,
         binding.redraw,
         binding.swap_filler,
         binding.try_update_rules,

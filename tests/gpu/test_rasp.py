@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -18,6 +20,17 @@ def test_a_model_compiled_for_cuda_is_exact_and_accepted():
     compiled = rasp.compile(rasp.library.dyck2, "()[]", 8, device="cuda")
     assert compiled("([])[)") == list("PPPTPF")
     assert rasp.check(compiled.model, compiled.task, n=400).accepted
+
+
+def test_a_subclass_with_its_own_label_trains_in_a_graph():
+    class Relabelled(rasp.Rasp):
+        def label(self, tokens, mask=None):
+            batch = super().label(tokens, mask)
+            return replace(batch, targets=batch.targets.clamp(max=0))
+
+    task = Relabelled(program="histogram", length=4)
+    runs = train_together(task, *plan(task, None, {"steps": 100}), {0: None}, "cuda")
+    assert runs[0].record.accuracy == 1
 
 
 def test_supervised_seeds_train_together_in_a_graph():

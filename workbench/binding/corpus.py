@@ -19,12 +19,13 @@ _DRAWS = 200_000
 
 
 @lru_cache(maxsize=32)
-def corpus(length: int, split: Split, device: torch.device) -> Int[Tensor, "sequence pos"]:
-    """A split's sequences of up to `length` digits, padded with -1. Short lengths have too few to fill it.
+def corpus(shortest: int, length: int, split: Split, device: torch.device) -> Int[Tensor, "sequence pos"]:
+    """A split's sequences of `shortest` to `length` digits, padded with -1. Short ones may not fill it.
 
     A hash of a sequence picks its split, so a test sequence is unseen at whatever length a model trained.
     """
     codes = _distinct_codes(length)
+    codes = codes[codes >= _place_values(shortest)[-1]]
     # Multiplicative hashing by the golden ratio, which wraps round at 2⁶⁴.
     tenth = (codes.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(40)) % np.uint64(10)
     codes = codes[np.isin(tenth, _TENTHS[split])][: _SIZES[split]]

@@ -1,7 +1,7 @@
 """Which roles a model binds its digits to."""
 
-import json
-from dataclasses import dataclass, field
+import textwrap
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import plotly.graph_objects as go
@@ -9,37 +9,51 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor, nn
 
-from probes import Result, SchemeComparison
-from workbench.binding.decomposition import Bottleneck, decompose
+from probes import ROLE_SCHEMES, SchemeComparison, theme
+from workbench import diagnosis as general
+from workbench.binding.bottleneck import Bottleneck
+from workbench.binding.decomposition import compare_at
 from workbench.binding.gate import rebuild_gate
 from workbench.binding.rules import try_update_rules
+from workbench.binding.splits import binding_subject, require_splits
 from workbench.binding.surgery import swap_filler
-from workbench.errors import InputError
+from workbench.binding.task import Binding
+from workbench.diagnosis import UNDETERMINED
+from workbench.diagnosis.gathering import plain
+from workbench.diagnosis.wording import LINE
+from workbench.errors import InputError, Unsupported
+from workbench.findings import Figure
 from workbench.models.gru import GRUEncoderDecoder
 from workbench.models.stack import as_tokens
-from workbench.task import UNSCORED, Task
+from workbench.subject import Subject
+from workbench.task import UNSCORED, Batch, Task
 
 SUFFICIENT = 0.9
-UNDETERMINED = "undetermined"
-FORMAT_VERSION = 1
+CAPTION = (
+    "Each scheme is fitted on training sequences. Substitution accuracy is the share of unseen ones that the "
+    "model gets entirely right with the fitted vector in place of its own."
+)
 
 
-@dataclass(frozen=True, eq=False)
-class Diagnosis(Result):
+@dataclass(frozen=True, eq=False, repr=False)
+class Diagnosis(general.Diagnosis):
     """`mechanism` is the scheme with the fewest parameters whose substitution accuracy is 90% or more."""
 
-    mechanism: str
+    mechanism: str = field()
     evidence: SchemeComparison
     _bottleneck: Bottleneck = field(repr=False)
-    _length: int = field(repr=False)
+
+    @property
+    def reason(self) -> str:
+        return f"{self.summary()}."
 
     def summary(self) -> str:
         if self.mechanism == UNDETERMINED:
             return f"Undetermined: no role scheme reaches a substitution accuracy of {SUFFICIENT:.0%}"
-        return f"At {self._bottleneck.site}, {self.evidence[self.mechanism].summary()}"
+        return f"At {self._bottleneck.name}, {self.evidence[self.mechanism].summary()}"
 
     def plot(self) -> go.Figure:
-        return self.evidence.plot()
+        return theme.style(self.evidence.plot(), theme.text(self.summary()))
 
     def predict(
         self, tokens: Int[Tensor, "batch pos"], mask: Bool[Tensor, "batch pos"] | None = None
@@ -47,35 +61,46 @@ class Diagnosis(Result):
         """The outputs to expect, decoded from the tensor product alone. They are -100 on padding."""
         if self.mechanism == UNDETERMINED:
             raise InputError("there is no forecast, since no role scheme accounts for the model")
-        tokens = as_tokens(tokens)
-        mask = torch.ones_like(tokens, dtype=torch.bool) if mask is None else mask.to(tokens.device)
-        if mask[..., self._length :].any():
-            raise InputError(f"the roles were fitted on up to {self._length} digits, and cover no more")
-        vectors = self.evidence[self.mechanism].encode(tokens, mask)
-        padded = [
-            nn.functional.pad(x, (0, self._length - x.shape[1])).to(vectors.device) for x in (tokens, mask)
-        ]
-        classes = self._bottleneck.logits(vectors, *padded).argmax(-1).to(tokens.device)
-        return nn.functional.pad(classes, (0, tokens.shape[1] - self._length)).where(mask, UNSCORED)
+        tokens, subject = as_tokens(tokens), self._bottleneck.subject.as_it_was()
+        mask = (
+            torch.ones_like(tokens, dtype=torch.bool) if mask is None else mask.to(tokens.device, torch.bool)
+        )
+        if mask.sum(1).max() > subject.width:
+            raise InputError(f"the roles were fitted on up to {subject.width} digits, and cover no more")
+        # The digits go to the front, as they were in the fit.
+        real = torch.arange(subject.width) < mask.sum(1, keepdim=True).cpu()
+        digits = torch.zeros(real.shape, dtype=torch.long).masked_scatter(real, tokens[mask].cpu().long())
+        vectors, batch = self.evidence[self.mechanism].encode(digits, real), Batch(digits, digits, mask=real)
+        classes = replace(self._bottleneck, subject=subject).answers(batch, vectors)[real].to(tokens.device)
+        return classes.new_full(tokens.shape, UNSCORED).masked_scatter(mask, classes)
 
-    def to_json(self) -> dict[str, Any]:
-        """What `diagnose --json` prints."""
-        return {
-            "format_version": FORMAT_VERSION,
-            "study": "binding",
-            "mechanism": self.mechanism,
-            "site": self._bottleneck.site,
-            "schemes": json.loads(self.evidence.table.to_json(orient="records")),
-        }
+    def _study_text(self) -> str:
+        table = self.evidence.table.to_string(index=False, float_format="{:.4g}".format)
+        return f"{textwrap.fill(self.summary(), LINE)}\nmechanism: {self.mechanism}\n\n{table}"
+
+    def _study_figures(self) -> tuple[Figure, ...]:
+        return (Figure("schemes", self.plot(), self.evidence.table, CAPTION),)
+
+    def _study_json(self) -> dict[str, Any]:
+        return {"study": "binding", "site": self._bottleneck.name, "schemes": plain(self.evidence.table)}
 
 
-def diagnose(model: nn.Module, task: Task) -> Diagnosis:
+def examine(subject: Subject[Binding]) -> Diagnosis:
     """Compare every built-in role scheme, and name the simplest that can stand in for the model's own."""
-    evidence = decompose(model, task)
+    require_splits(subject.task)
+    bottleneck = Bottleneck.of(subject)
+    try:
+        evidence = compare_at(bottleneck, ROLE_SCHEMES)
+    except ValueError as refusal:
+        raise Unsupported(str(refusal)) from refusal
     # Where most sequences have one length, counting from either end nearly works: the better fit wins.
     ranked = evidence.table.sort_values(["n_parameters", "error"])
     mechanism = next(iter(ranked["scheme"][ranked["substitution_accuracy"] >= SUFFICIENT]), UNDETERMINED)
-    return Diagnosis(mechanism, evidence, Bottleneck.of(model), task.length)
+    return Diagnosis(mechanism, evidence, bottleneck, subject=subject)
+
+
+def diagnose(model: nn.Module, task: Task) -> Diagnosis:
+    return examine(binding_subject(model, task))
 
 
 def measure(model: nn.Module, task: Task) -> dict[str, Any]:
@@ -92,7 +117,3 @@ def measure(model: nn.Module, task: Task) -> dict[str, Any]:
         }
         columns |= {"gate": float(gate["accuracy"]), "gate_control": float(gate["control"])}
     return columns
-
-
-def examine(subject):  # type: ignore  # noqa
-    return diagnose(subject.model, subject.task)

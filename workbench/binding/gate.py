@@ -15,9 +15,11 @@ from torch import Tensor, nn
 
 from probes import ROLE_SCHEMES, Result, theme
 from workbench.binding.bars import accuracy_bars
-from workbench.binding.decomposition import Schemes, fit_states
-from workbench.binding.trial import Trial, random_rotation
-from workbench.task import Task
+from workbench.binding.splits import all_right
+from workbench.binding.states import EncoderStates, Schemes, random_rotation
+from workbench.errors import Unsupported
+from workbench.models.gru import GRUEncoderDecoder
+from workbench.task import Task, answers
 
 CONTROLS = 3
 _AS_GOOD = 0.05
@@ -61,20 +63,21 @@ class RebuiltGate(Result):
 @torch.no_grad()
 def rebuild_gate(model: nn.Module, task: Task, schemes: Schemes = ROLE_SCHEMES) -> RebuiltGate:
     """Replace the encoder's W_hz in a copy of the model, once for each scheme and control."""
-    trial = Trial.of(model, task)
-    test, edited = trial[trial.held_out], copy.deepcopy(trial.gru)
-    original = trial.gru.encoder.W_hz.cpu().double()
+    if not isinstance(model, GRUEncoderDecoder):
+        raise Unsupported(f"this analysis needs a GRU encoder-decoder of ours, not a {type(model).__name__}")
+    seen, edited = EncoderStates(model, task), copy.deepcopy(model)
+    original = model.encoder.W_hz.cpu().double()
     # The gate reads every state but a sequence's last.
-    read = trial.states[:, :-1][trial.mask[:, 1:] & ~trial.held_out[:, None]].cpu().double()
+    read = seen.states[:, :-1][seen.mask[:, 1:] & ~seen.held_out[:, None]].double()
     moments = read.T @ read
 
     def accuracy(W_hz: Tensor) -> float:
         edited.encoder.W_hz.copy_(W_hz)
-        return float(test.right(edited(test.tokens, test.mask)).cpu().double().mean())
+        return float(all_right(answers(edited, task, seen.test), seen.test).double().mean())
 
     rows = []
-    for fit in fit_states(trial, schemes):
-        basis = _span(torch.cat([fit.bindings.mean(0), fit.bias[None]]).cpu().double())
+    for fit in seen.fits(schemes):
+        basis = _span(torch.cat([fit.bindings.mean(0), fit.bias[None]]).double())
         turned = [basis @ random_rotation(basis, seed) for seed in range(CONTROLS)]
         ours, *controls = (
             accuracy(_nearest(original, directions, moments)) for directions in (basis, *turned)

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from probes import Result, theme
 from workbench.binding.corpus import DIGITS
-from workbench.binding.decomposition import fit_states
-from workbench.binding.trial import TEST_SEQUENCES, Trial
+from workbench.binding.states import EncoderStates
+from workbench.binding.task import Binding
 from workbench.task import Task
 
 _LATENTS = {"left-to-right": "from_start", "right-to-left": "from_end"}
@@ -69,17 +69,15 @@ class Redrawing(Result):
 
 def redraw(model: nn.Module, task: Task, text: str | None = None) -> Redrawing:
     """Redraw the states of a typed or a test sequence, counting roles from the end that fits better."""
-    trial = Trial.of(model, task)
-    fit = min(fit_states(trial, list(_LATENTS)), key=lambda fit: fit.error)
-    test = trial.task.sequences("test", TEST_SEQUENCES).to(trial.tokens.device)
-    roles = test.latents[_LATENTS[fit.scheme]]
-    real, final = roles >= 0, fit.unbind(trial.states[trial.held_out, -1])
+    seen = EncoderStates(model, task)
+    fit, test = min(seen.fits(list(_LATENTS)), key=lambda fit: fit.error), seen.test
+    roles = Binding.annotate(seen.subject.task, test)[_LATENTS[fit.scheme]]
+    real, final = roles >= 0, fit.unbind(seen.final)
     strengths, digits = final[real.nonzero()[:, 0], roles[real]], test.tokens[real]
-    accuracy = float((strengths.argmax(-1) == digits).cpu().double().mean())
+    accuracy = float((strengths.argmax(-1) == digits).double().mean())
     # Unbinding hedges towards zero where it is unsure, which would leave the later roles too faint to see.
     true = strengths.gather(1, digits[:, None])[:, 0]
-    gain = torch.stack([true[roles[real] == role].mean() for role in fit.roles]).cpu()
-    tokens = test.tokens[real.sum(1).argmax()] if text is None else task.encode([text]).tokens[0]
-    with torch.no_grad():
-        states = trial.gru.states(tokens[None])[0].cpu()
-    return Redrawing(fit.scheme, accuracy, tuple(tokens.tolist()), states, fit.unbind(states) / gain[:, None])
+    gain = torch.stack([true[roles[real] == role].mean() for role in fit.roles])
+    shown = test[real.sum(1).argmax()[None]] if text is None else task.encode([text], "cpu")
+    states, read = seen.encoder.by_position(shown)[0], tuple(shown.tokens[0].tolist())
+    return Redrawing(fit.scheme, accuracy, read, states, fit.unbind(states) / gain[:, None])

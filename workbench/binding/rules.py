@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from probes import Result, fit_tensor_product, theme
 from workbench.binding.bars import accuracy_bars
-from workbench.binding.decomposition import fit_states
-from workbench.binding.trial import Trial, with_interval
+from workbench.binding.splits import real, with_interval
+from workbench.binding.states import EncoderStates
 from workbench.task import Task
 
 BIND_NEXT, SHIFT, NO_UPDATE = "bind the next role", "shift, and bind the first", "no update"
@@ -53,15 +53,15 @@ class UpdateRules(Result):
 
 def try_update_rules(model: nn.Module, task: Task) -> UpdateRules:
     """Predict each state from the true one before it, from the second digit on, and decode from there."""
-    trial = Trial.of(model, task)
-    test, states = trial[trial.held_out], trial.states[trial.held_out]
-    before, after, taken = states[:, :-1], states[:, 1:], test.mask[:, 1:]
-    predictions = {BIND_NEXT: _bind_next(trial), SHIFT: _shift_and_bind(trial), NO_UPDATE: before}
+    seen = EncoderStates(model, task)
+    test, states = seen.test, seen.states[seen.held_out]
+    before, after, taken = states[:, :-1], states[:, 1:], real(test)[:, 1:]
+    predictions = {BIND_NEXT: _bind_next(seen), SHIFT: _shift_and_bind(seen), NO_UPDATE: before}
     rows = []
     for rule, predicted in predictions.items():
         for step, reached in enumerate(taken.T):
             guess, true = predicted[reached, step], after[reached, step]
-            right = test[reached].right_from(guess, step + 1)
+            right = seen.right_from(test[reached], guess, step + 1)
             error = float((guess - true).square().sum() / (before[reached, step] - true).square().sum())
             rows.append(
                 {"rule": rule, "step": step + 2, "n": len(right), **with_interval(right), "error": error}
@@ -71,24 +71,24 @@ def try_update_rules(model: nn.Module, task: Task) -> UpdateRules:
     return UpdateRules((totals / int(taken.sum())).reset_index(), table)
 
 
-def _bind_next(trial: Trial) -> Steps:
+def _bind_next(seen: EncoderStates) -> Steps:
     """h + x ⊗ rᵢ. The bindings are fitted to the steps themselves: the best that this rule can do."""
-    digits, taken = trial.tokens[:, 1:], trial.mask[:, 1:]
-    places = torch.arange(digits.shape[1], device=digits.device).expand_as(digits)
+    digits, taken = seen.batch.tokens[:, 1:], seen.mask[:, 1:]
+    places = torch.arange(digits.shape[1]).expand_as(digits)
     fit = fit_tensor_product(
-        trial.states.diff(dim=1)[taken],
+        seen.states.diff(dim=1)[taken],
         digits[taken][:, None],
         places[taken][:, None],
-        held_out=trial.held_out[:, None].expand_as(taken)[taken],
+        held_out=seen.held_out[:, None].expand_as(taken)[taken],
     )
-    test = trial.held_out
+    test = seen.held_out
     steps = fit.encode(digits[test].reshape(-1, 1), roles=places[test].reshape(-1, 1))
-    return trial.states[test, :-1] + steps.unflatten(0, digits[test].shape)
+    return seen.states[test, :-1] + steps.unflatten(0, digits[test].shape)
 
 
-def _shift_and_bind(trial: Trial) -> Steps:
+def _shift_and_bind(seen: EncoderStates) -> Steps:
     """P(h) + x ⊗ r₁, where P unbinds every right-to-left role and binds its filler to the next."""
-    (fit,) = fit_states(trial, ["right-to-left"])
-    bindings, held = fit.bindings, fit.unbind(trial.states[trial.held_out, :-1])
+    (fit,) = seen.fits(["right-to-left"])
+    bindings, held = fit.bindings, fit.unbind(seen.states[seen.held_out, :-1])
     shifted = torch.einsum("bsrf,frd->bsd", held[:, :, :-1], bindings[:, 1:])
-    return fit.bias + shifted + bindings[trial.tokens[trial.held_out, 1:], 0]
+    return fit.bias + shifted + bindings[seen.batch.tokens[seen.held_out, 1:], 0]

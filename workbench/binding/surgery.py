@@ -11,8 +11,8 @@ from probes import Result, theme
 from probes.tensor_product.schemes import Roles
 from workbench.binding.bars import accuracy_bars
 from workbench.binding.corpus import DIGITS
-from workbench.binding.decomposition import fit_states
-from workbench.binding.trial import Trial, random_rotation, with_interval
+from workbench.binding.splits import real, with_interval
+from workbench.binding.states import EncoderStates, random_rotation
 from workbench.task import Task
 
 FINAL, AT_ONCE, RANDOM = "in the final state", "as soon as it is read", "random edit of equal size"
@@ -51,32 +51,27 @@ class Surgery(Result):
 
 def swap_filler(model: nn.Module, task: Task, scheme: Roles = "multiplied", seed: int = 0) -> Surgery:
     """In each test sequence, change a random digit to another by editing the state, and not the input."""
-    trial = Trial.of(model, task)
-    (fit,) = fit_states(trial, [scheme])
-    test, states = trial[trial.held_out], trial.states[trial.held_out]
-    generator, device = torch.Generator().manual_seed(seed), test.tokens.device
-    position = torch.multinomial(test.mask.cpu().float(), 1, generator=generator).to(device)
-    offset = torch.randint(1, DIGITS, position.shape, generator=generator).to(device)
-    places = torch.arange(task.length, device=device)
+    seen = EncoderStates(model, task)
+    (fit,), test, states = seen.fits([scheme]), seen.test, seen.states[seen.held_out]
+    generator, places = torch.Generator().manual_seed(seed), torch.arange(task.length)
+    position = torch.multinomial(real(test).float(), 1, generator=generator)
+    offset = torch.randint(1, DIGITS, position.shape, generator=generator)
     swapped = (test.tokens + offset * (places == position)) % DIGITS
     # The model goes on reading the old tokens, and is scored against the answer to the new.
     wanted = replace(test, targets=task.label(swapped, test.mask).targets)
 
-    final = fit.edit(states[:, -1], test.tokens, swapped, test.mask)
-    random = states[:, -1] + (final - states[:, -1]) @ random_rotation(final, seed)
+    final = fit.edit(seen.final, test.tokens, swapped, test.mask)
+    random = seen.final + (final - seen.final) @ random_rotation(final, seed)
     early = fit.edit(states[places == position], test.tokens, swapped, places <= position)
-    groups = [(place, rows) for place, rows in enumerate((places == position).T) if rows.any()]
     outcomes = {
-        edit: [
-            wanted[rows].right_from(edited[rows], place if edit == AT_ONCE else task.length)
-            for place, rows in groups
-        ]
-        for edit, edited in ((FINAL, final), (AT_ONCE, early), (RANDOM, random))
+        FINAL: seen.right_from(wanted, final),
+        AT_ONCE: seen.right_from(wanted, early, position[:, 0]),
+        RANDOM: seen.right_from(wanted, random),
     }
-    overall = [{"edit": edit, **with_interval(torch.cat(parts))} for edit, parts in outcomes.items()]
+    overall = [{"edit": edit, **with_interval(right)} for edit, right in outcomes.items()]
     table = [
-        {"edit": edit, "position": place + 1, **with_interval(right)}
-        for edit, parts in outcomes.items()
-        for (place, _), right in zip(groups, parts, strict=True)
+        {"edit": edit, "position": place + 1, **with_interval(right[position[:, 0] == place])}
+        for edit, right in outcomes.items()
+        for place in position.unique().tolist()
     ]
     return Surgery(pd.DataFrame(overall), pd.DataFrame(table))

@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Literal, Self
 
 import torch
 from jaxtyping import Bool, Int
-from pydantic import Field
+from pydantic import Field, PositiveInt, model_serializer, model_validator
 from torch import Tensor
 
 from workbench.binding.corpus import DIGITS, LONGEST, Split, corpus
@@ -17,7 +17,7 @@ Operation = Literal["copy", "reverse", "sort", "interleave"]
 class Binding(Task):
     """`3 1 4 2` is copied, reversed to `2 4 1 3`, sorted to `1 2 3 4` or interleaved to `3 2 1 4`.
 
-    Sequences have from one to `length` digits, and are padded on the right. Training draws from 40,000
+    Sequences have up to `length` digits, and are padded on the right. Training draws from 40,000
     distinct sequences, and `sample` from 5,000 others. Latents: `from_start` and `from_end`, each
     token's place from 0, and -100 on padding.
     """
@@ -29,8 +29,21 @@ class Binding(Task):
     """What to do with the digits: copy, reverse, sort or interleave."""
     length: int = Field(default=6, ge=2, le=LONGEST)
     """Length of the longest sequence."""
+    min_length: PositiveInt = 1
+    """Length of the shortest."""
     split: Split = "test"
     """The sequences to score on. Training always takes the train split."""
+
+    @model_validator(mode="after")
+    def _possible(self) -> Self:
+        if self.min_length > self.length:
+            raise ValueError(f"min_length {self.min_length} is more than the length of {self.length}")
+        return self
+
+    @model_serializer(mode="wrap")
+    def _recorded(self, dump: Any) -> dict[str, Any]:
+        """Run folders of version 1 have no `min_length`, and must still match their task."""
+        return {name: x for name, x in dump(self).items() if (name, x) != ("min_length", 1)}
 
     @property
     def vocab(self) -> tuple[str, ...]:
@@ -41,13 +54,13 @@ class Binding(Task):
         return DIGITS
 
     def draw(self, n: int, generator: torch.Generator) -> Batch:
-        pool = corpus(self.length, self.split, generator.device)
+        pool = corpus(self.min_length, self.length, self.split, generator.device)
         rows = pool[torch.randint(len(pool), (n,), generator=generator, device=generator.device)]
         return self.label(rows.clamp(min=0), rows >= 0)
 
     def sequences(self, split: Split, n: int | None = None) -> Batch:
         """A whole split on the CPU, or its first n sequences. None occurs twice."""
-        rows = corpus(self.length, self.replace(split=split).split, torch.device("cpu"))[:n]
+        rows = corpus(self.min_length, self.length, self.replace(split=split).split, torch.device("cpu"))[:n]
         return self._annotated(self.label(rows.clamp(min=0), rows >= 0))
 
     def label(self, tokens: Int[Tensor, "batch pos"], mask: Bool[Tensor, "batch pos"] | None = None) -> Batch:
@@ -89,8 +102,13 @@ class Binding(Task):
     def for_training(self) -> Self:
         return self.replace(split="train")
 
+    def shifts(self) -> dict[str, Task]:
+        """One length at a time, since the lengths that a model has seen would hide a failure on others."""
+        lengths = {max(2, self.length // 2), min(self.length + 1, LONGEST), min(2 * self.length, LONGEST)}
+        return {f"length {n}": self.vary(length=n, min_length=n) for n in sorted(lengths)}
+
     def shortest_length(self) -> int:
-        return 2
+        return max(2, self.min_length)
 
     def model_shape(self) -> dict[str, int]:
         return super().model_shape() | {"n_prompts": self.length}

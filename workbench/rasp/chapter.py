@@ -3,12 +3,14 @@
 import pandas as pd
 
 import probes
-from workbench.findings import Chapter, Check, Figure, Finding, Listing, Section, Table
-from workbench.rasp import experiments, figures, library
+from workbench.findings import Chapter, Figure, Listing, Section, Table
+from workbench.rasp import claims, experiments, figures, library
+from workbench.rasp.claims import FALL, SOLVED
 from workbench.rasp.compiler.compiled import compile
-from workbench.rasp.diagnosis import Hypothesis, check
+from workbench.rasp.diagnosis import Hypothesis, check, diagnose
 from workbench.rasp.diagnosis.decoding import DECODED
 from workbench.rasp.diagnosis.heads import MATCH
+from workbench.rasp.diagnosis.hypothesis import CAPTION
 from workbench.rasp.diagnosis.swaps import FOLLOWED
 from workbench.rasp.experiments import PUBLISHED
 from workbench.rasp.random_programs import census
@@ -16,7 +18,6 @@ from workbench.rasp.task import Rasp
 from workbench.training.runs import Run, load_run
 from workbench.training.sweeps.results import Sweep, read_sweep
 
-_SOLVED, _FALL = 0.95, 0.02
 _RANDOM_PROGRAMS = 30
 _EXAMPLE = "hedgebag"
 _TESTS = (
@@ -24,11 +25,6 @@ _TESTS = (
     "selected keys: we call that share their overlap. A variable decodes if a linear probe reaches 0.99, or "
     f"{DECODED} with at most half the error of the best control. A swap gives a variable another sequence's "
     f"values, and works if {FOLLOWED:.0%} of the answers that should change do so as the program says."
-)
-_EVIDENCE = (
-    "The best head or site for each selector and variable. Dashed lines are the bars to clear. The "
-    "controls are even attention and an untrained model; token, position, shuffled labels and an untrained "
-    "model; and no edit and a random edit of the same size."
 )
 
 
@@ -38,7 +34,7 @@ def chapter() -> Chapter:
     plain, guided = cells.loc["program size"], cells.loc["supervised"]
     summary = (
         "At the size that its RASP program calls for, a transformer learns "
-        f"{(plain.accuracy >= _SOLVED).sum()} of {len(plain)} tasks to {_SOLVED:.0%} or better. Its "
+        f"{(plain.accuracy >= SOLVED).sum()} of {len(plain)} tasks to {SOLVED:.0%} or better. Its "
         f"attention resembles the program's on {(plain.overlap >= MATCH).sum()} of them, and on "
         f"{(guided.overlap >= MATCH).sum()} when training pulls it that way. The sequences have up to "
         f"{experiments.sweep_length(sweep)} tokens."
@@ -61,8 +57,8 @@ def chapter() -> Chapter:
 
 def run_chapter(run: Run) -> Chapter:
     task = _task_of(run)
-    found = check(run.model, task)
-    evidence = (_TESTS, _evidence("evidence", found, _EVIDENCE))
+    found = diagnose(run.model, task)
+    evidence = (_TESTS, _evidence("evidence", found, CAPTION))
     sections = (
         Section("The program", (Listing(repr(task.definition)),)),
         Section("Does the model run it?", evidence),
@@ -104,20 +100,6 @@ def _language() -> Section:
 def _compiler() -> Section:
     models, hard = experiments.library_models(length=12, n=50), experiments.hard_cases()
     programs = census(range(_RANDOM_PROGRAMS), max_length=4, longer_inputs=6)
-    checks = (
-        Check(f"Wrong on {models.inputs.sum():,} library inputs", models.wrong.sum(), "≤", 0, "d"),
-        Check(
-            f"Wrong on {programs.inputs.sum():,} inputs to random programs",
-            programs.disagreements.sum(),
-            "≤",
-            0,
-            "d",
-        ),
-        Check(
-            f"Compiled, of {len(programs)} random programs", (programs.refusal == "").mean(), "≥", 0.9, ".0%"
-        ),
-        Check("Wrong on tracr's two hard cases", (hard.model != hard.interpreter).sum(), "≤", 0, "d"),
-    )
     paper = PUBLISHED[["layers", "heads"]].add_prefix("paper's ")
     sizes = models.join(paper, on="program")[
         ["program", "layers", "paper's layers", "heads", "paper's heads", "d_model"]
@@ -128,7 +110,7 @@ def _compiler() -> Section:
             "The compiler lists every value that each variable can take. A selector becomes a head whose "
             "scores are a table of those values, and the rest become flat steps in the MLPs, which round "
             "errors away.",
-            Finding("A compiled model equals the interpreter.", checks, ours=True),
+            claims.compiler_is_exact(models, programs, hard),
             Table(
                 "sizes",
                 sizes,
@@ -143,10 +125,6 @@ def _compiler() -> Section:
 def _calibration() -> Section:
     table = experiments.cross_examination(length=6, n=300)
     own = table.model == table.program
-    checks = (
-        Check(f"Own programs accepted, of {own.sum()}", table.accepted[own].mean(), "≥", 1, ".0%"),
-        Check(f"Other pairs accepted, of {(~own).sum()}", table.accepted[~own].mean(), "≤", 0, ".0%"),
-    )
     title = (
         f"The test accepts {table.accepted[own].sum()} of {own.sum()} compiled models' own programs, and "
         f"{table.accepted[~own].sum()} of {(~own).sum()} other pairs"
@@ -164,9 +142,7 @@ def _calibration() -> Section:
                 "counts, and has `histogram`'s answers on every input: only the tests on a model's insides "
                 "can tell them apart.",
             ),
-            Finding(
-                "The hypothesis test finds the program that a model runs, and no other.", checks, ours=True
-            ),
+            claims.own_program_alone_is_accepted(table),
         ),
     )
 
@@ -177,20 +153,8 @@ def _size(sweep: Sweep, cells: pd.DataFrame) -> Section:
         published=[PUBLISHED.loc[run.program, run.case] for run in runs.itertuples()],
         majority=runs.program.map(experiments.commonest_answers(sweep)),
     )
-    full, published = cells.loc["program size"].accuracy, PUBLISHED["program size"]
-    enough = Finding(
-        "A transformer of the program's size can learn the task.",
-        tuple(Check(name, value, "≥", _SOLVED) for name, value in full.items()),
-        published=f"{published.min():.1%} to {published.max():.0%}",
-    )
-    findings = [enough]
-    for case in ("a layer fewer", "a head fewer"):
-        falls, theirs = (full - cells.loc[case].accuracy).dropna(), (published - PUBLISHED[case]).dropna()
-        checks = tuple(Check(f"Fall on {name}", fall, "≥", _FALL) for name, fall in falls.items())
-        findings.append(
-            Finding(f"Accuracy falls with {case}.", checks, f"by {theirs.min():.1%} to {theirs.max():.1%}")
-        )
-    worst = (full - cells.loc["a layer fewer"].accuracy).dropna()
+    plain, smaller = cells.loc["program size"], ("a layer fewer", "a head fewer")
+    full, worst = plain.accuracy, (plain.accuracy - cells.loc[smaller[0]].accuracy).dropna()
     title = (
         f"The program's size gives {full.min():.1%} or better; a layer fewer costs most on {worst.idxmax()}, "
         f"{100 * worst.max():.0f} points"
@@ -203,7 +167,7 @@ def _size(sweep: Sweep, cells: pd.DataFrame) -> Section:
             f"{experiments.sweep_length(sweep)} tokens, with "
             f"{'one seed' if seeds == 1 else f'{seeds} seeds'} a cell. The paper's sequences run to 100 "
             "tokens. At our length a small model can tabulate much of a task, and a gap of a point or so "
-            f"may be the seed's doing, so a fall counts from {100 * _FALL:.0f} points.",
+            f"may be the seed's doing, so a fall counts from {100 * FALL:.0f} points.",
             Figure(
                 "size",
                 figures.accuracy_by_size(table, title),
@@ -213,7 +177,8 @@ def _size(sweep: Sweep, cells: pd.DataFrame) -> Section:
                 "has a single head.",
                 sweep.command,
             ),
-            *findings,
+            claims.size_is_enough(plain, table.majority.max()),
+            *(claims.size_is_needed(plain, cells.loc[case], case) for case in smaller),
         ),
     )
 
@@ -227,11 +192,6 @@ def _attention(sweep: Sweep, cells: pd.DataFrame) -> Section:
         f"Trained attention overlaps the selectors by {plain.overlap.mean():.2f} on average, and by "
         f"{guided.overlap.mean():.2f} with supervision"
     )
-    feasible = (
-        Check("Least overlap", guided.overlap.min(), "≥", MATCH, ".2f"),
-        Check("Least accuracy", guided.accuracy.min(), "≥", _SOLVED),
-    )
-    alike = tuple(Check(name, value, "≥", MATCH, ".2f") for name, value in plain.overlap.items())
     return Section(
         "Does trained attention resemble the program's?",
         (
@@ -247,10 +207,8 @@ def _attention(sweep: Sweep, cells: pd.DataFrame) -> Section:
                 "(right). Dashed lines are the bars that each selector or variable must clear.",
                 sweep.command,
             ),
-            Finding(
-                "With supervision, a transformer solves the task with the program's attention.", feasible
-            ),
-            Finding("Without supervision, trained attention resembles the program's.", alike, ours=True),
+            claims.supervised_attention_matches(guided),
+            claims.free_attention_matches(plain),
         ),
     )
 
@@ -288,7 +246,7 @@ def _one_task() -> Section:
                 weights.rename_axis(["model", "query", "key"]).reset_index(name="attention"),
                 "Layer 1's attention on one input. The overlaps are means over many.",
             ),
-            _evidence("trained", found["trained"], f"The freely trained model, `rasp-reverse`. {_EVIDENCE}"),
+            _evidence("trained", found["trained"], f"The freely trained model, `rasp-reverse`. {CAPTION}"),
             _evidence("supervised", found["supervised"], "The supervised model, `rasp-reverse-supervised`."),
         ),
     )

@@ -1,6 +1,7 @@
 """Any RASP program as a task, with its variables as latents."""
 
 import zlib
+from dataclasses import replace
 from functools import lru_cache
 from typing import Annotated, Any, ClassVar, Self
 
@@ -157,7 +158,9 @@ class Rasp(Task):
             symbols = torch.randint(bos, (n, self.length), generator=generator, device=device)
         lengths = torch.randint(self.min_length, self.length + 1, (n, 1), generator=generator, device=device)
         mask = torch.arange(self.length + 1, device=device) <= lengths
-        return self._labelled(pad(symbols, (1, 0), value=bos) * mask, mask)
+        # Our own `label` would only add checks, which wait for the device.
+        label = self._labelled if type(self).label is Rasp.label else self.label
+        return label(pad(symbols, (1, 0), value=bos) * mask, mask)
 
     def label(self, tokens: Int[Tensor, "batch pos"], mask: Bool[Tensor, "batch pos"] | None = None) -> Batch:
         bos = len(self.vocab) - 1
@@ -165,7 +168,9 @@ class Rasp(Task):
             raise InputError(
                 f"the input has {tokens.shape[1] - 1} tokens; the task's max_length is {self.max_length}"
             )
-        if (tokens[:, 0] != bos).any() or ((tokens[:, 1:] < 0) | (tokens[:, 1:] >= bos)).any():
+        stray = (tokens[:, 1:] < 0) | (tokens[:, 1:] >= bos)
+        capturing = tokens.is_cuda and torch.cuda.is_current_stream_capturing()
+        if not capturing and (stray.any() or (tokens[:, 0] != bos).any()):
             raise InputError(f"a sequence must be {BOS} (token {bos}) and then tokens from 0 to {bos - 1}")
         return self._labelled(tokens, mask)
 
@@ -201,6 +206,19 @@ class Rasp(Task):
             raise InputError(f"varying {', '.join(changes)} would change the model's tokens or classes")
         return varied
 
+    def with_program(self, program: SOp | str | None) -> "Rasp":
+        """A plain task on the same inputs, whose answers are a program's: by default, this task's."""
+        if program is None and type(self) is Rasp:
+            return self
+        settings = {name: getattr(self, name) for name in Rasp.model_fields}
+        settings["program"] = self.definition if program is None else program
+        return Rasp(**settings)
+
+    def shifts(self) -> dict[str, Task]:
+        """One length at a time, since a mixture would hide a failure at either end."""
+        lengths = {1, (self.length + 1) // 2, self.length, min(2 * self.length, self.max_length)}
+        return {f"length {n}": self.vary(length=n, min_length=n) for n in sorted(lengths)}
+
     def shortest_length(self) -> int:
         return self.min_length
 
@@ -224,10 +242,9 @@ class Rasp(Task):
         hooked: Any = model
         layout, patterns = self.definition.layout, {}
         sites = {head: f"blocks.{head.layer}.attn.hook_pattern" for head in layout.heads}
-        if (
-            not all(site in hooked.hook_dict for site in sites.values())
-            or hooked.cfg.n_heads < layout.n_heads
-        ):
+        if set(sites.values()) - set(getattr(model, "hook_dict", ())) or hooked.cfg.n_heads < layout.n_heads:
+            if not torch.is_grad_enabled():
+                return super().forward(model, batch)
             needs = f"{layout.n_layers} layers and {layout.n_heads} heads"
             raise InputError(f"attention supervision needs a transformer of the program's size: {needs}")
 
@@ -242,7 +259,8 @@ class Rasp(Task):
         return logits, self.supervision * (divergence * scored).sum() / scored.sum().clamp(min=1)
 
     def answer(self, model: nn.Module, batch: Batch) -> Int[Tensor, "batch out"]:
-        return super().forward(model, batch)[0].argmax(-1)
+        latents = {name: latent for name, latent in batch.latents.items() if name != _PATTERNS}
+        return super().answer(model, replace(batch, latents=latents))
 
 
 def as_labels(codes: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch pos_and_bos"]:

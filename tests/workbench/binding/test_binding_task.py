@@ -49,6 +49,18 @@ def test_training_at_any_length_never_draws_a_scored_sequence():
         assert not set(rows(drawn.tokens, drawn.mask)) & test
 
 
+def test_each_shift_has_one_length():
+    shifts = Binding(operation="copy").shifts()
+    lengths = {name: set(task.sample(200).mask.sum(1).tolist()) for name, task in shifts.items()}
+    assert lengths == {f"length {n}": {n} for n in (3, 7, 12)}
+
+
+def test_the_shortest_length_is_recorded_only_where_it_is_set():
+    assert Binding(operation="copy").model_dump() == {"length": 6, "operation": "copy", "split": "test"}
+    task = Binding(operation="copy", min_length=3)
+    assert Binding(**task.model_dump(mode="json")) == task
+
+
 def test_typed_sequences():
     batch = Binding(operation="interleave").encode(["3,1,4,2", "50 7"], device="cpu")
     assert batch.targets.tolist() == [[3, 2, 1, 4], [5, 7, 0, -100]]
@@ -61,6 +73,7 @@ def test_typed_sequences():
     [
         (lambda: Binding(operation="shuffle"), "'copy', 'reverse', 'sort' or 'interleave'"),
         (lambda: Binding(operation="copy", length=17), "16"),
+        (lambda: Binding(operation="copy", min_length=7), "more than the length"),
         (lambda: Binding(operation="copy").encode(["1234567"]), "7 digits"),
         (lambda: Binding(operation="copy").encode(["1 x"]), "unknown token 'x'"),
         (lambda: Binding(operation="copy").sequences("dev"), "'validation'"),

@@ -67,6 +67,12 @@ def test_varying_keeps_the_classes():
     assert task.vary(length=3).sample(4).tokens.shape == (4, 4)
 
 
+def test_each_shift_has_one_length_that_the_model_has_positions_for():
+    shifts = r.Rasp(program="histogram", length=6, max_length=10).shifts()
+    lengths = {name: set((task.sample(50).mask.sum(1) - 1).tolist()) for name, task in shifts.items()}
+    assert lengths == {f"length {n}": {n} for n in (1, 3, 6, 10)}
+
+
 @pytest.mark.parametrize("typed", ["dyck1", "Dyck-1", "DYCK_1"])
 def test_names_as_people_type_them(typed):
     task = r.Rasp(program=typed)

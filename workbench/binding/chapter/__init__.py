@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from workbench.binding.chapter import beyond, mechanisms, schemes
-from workbench.binding.diagnosis import SUFFICIENT, diagnose
+from workbench.binding.chapter import beyond, claims, mechanisms, schemes
+from workbench.binding.diagnosis import CAPTION, diagnose
 from workbench.binding.one_hot import redraw
 from workbench.binding.rules import try_update_rules
 from workbench.binding.surgery import swap_filler
-from workbench.findings import Chapter, Check, Figure, Finding, Section
+from workbench.findings import Chapter, Figure, Finding, Section
 from workbench.models.gru import GRUEncoderDecoder
 from workbench.training.runs import Run
 
@@ -20,7 +20,7 @@ def chapter(load: Callable[[str], Run]) -> Chapter:
     sections = (
         schemes.calibration(runs),
         schemes.final_states(runs),
-        recursive := schemes.every_state(runs),
+        every_state := schemes.every_state(runs),
         schemes.one_hot(runs),
         rules := mechanisms.update_rules(runs),
         mechanisms.update_gate(runs["copy"]),
@@ -28,12 +28,13 @@ def chapter(load: Callable[[str], Run]) -> Chapter:
         beyond.transformer(load("binding-reverse-transformer")),
         beyond.counting(load(COUNTING_RUN)),
     )
-    fits, steps, swaps = (_figures(section) for section in (recursive, rules, surgery))
+    fits, steps, swaps = (_figures(section) for section in (every_state, rules, surgery))
+    recursion = [item for item in every_state.items if isinstance(item, Finding)][-1]
     summary = (
         f"A GRU that copies still gets {fits[0]} of sequences right with a state replaced by a sum of "
         f"filler ⊗ role, and one that reverses {fits[1]}. Swapping a filler changes that symbol alone in "
         f"{swaps[0]} and {swaps[1]} of tries. The proposed update rule stands in for {steps[1]} of the "
-        f"steps in reversal, and {steps[0]} in copying."
+        f"steps in reversal, and {steps[0]} in copying. That the roles are recursive is {recursion.verdict}."
     )
     source = (
         "McCoy et al., RNNs implicitly implement tensor product representations (ICLR 2019); Yedetore and "
@@ -50,12 +51,9 @@ def run_chapter(run: Run) -> Chapter:
     """The same experiments on a user's run, as far as its architecture allows."""
     diagnosis = diagnose(run.model, run.task)
     table = diagnosis.evidence.table
-    check = Check("Best substitution accuracy", table["substitution_accuracy"].max(), "≥", SUFFICIENT)
     items: list[Finding | Figure] = [
-        Finding("The model holds the sequence as a sum of filler ⊗ role.", (check,), ours=True),
-        Figure(
-            "schemes", diagnosis.plot(), table, "Fitted on training sequences, and scored on unseen ones."
-        ),
+        claims.model_is_a_tensor_product(table["substitution_accuracy"]),
+        Figure("schemes", diagnosis.plot(), table, CAPTION),
     ]
     if isinstance(run.model, GRUEncoderDecoder):
         for name, experiment, caption in (

@@ -5,11 +5,12 @@ import torch
 import probes
 from probes import theme
 from workbench.binding.bars import accuracy_bars
-from workbench.binding.chapter.figures import SCHEME_COLOURS, stacked
+from workbench.binding.chapter import claims
+from workbench.binding.chapter.figures import SCHEME_COLOURS, by_scheme, stacked
 from workbench.binding.chapter.schemes import PLAIN_SCHEMES
 from workbench.binding.decomposition import decompose
 from workbench.binding.tokenwise import decompose_tokens
-from workbench.findings import Check, Figure, Finding, Section
+from workbench.findings import Figure, Section
 from workbench.task import accuracy
 from workbench.training.runs import Run
 
@@ -18,13 +19,12 @@ COUNTING_SEQUENCES = 512
 
 def transformer(run: Run) -> Section:
     layers = probes.list_sites(run.model, "*hook_resid_post")
-    sites = {"embedding": "blocks.0.hook_resid_pre"} | {
+    sites = {claims.EMBEDDING: "blocks.0.hook_resid_pre"} | {
         f"after block {n}": site for n, site in enumerate(layers)
     }
     results = {name: decompose(run.model, run.task, PLAIN_SCHEMES, site=site) for name, site in sites.items()}
     table = stacked({name: result.table for name, result in results.items()}, "site")
-    score = table.set_index(["site", "scheme"])["substitution_accuracy"]
-    first = "after block 0"
+    score, first = by_scheme(table, "site"), claims.FIRST_BLOCK
     plot = theme.style(
         accuracy_bars(
             table.rename(columns={"substitution_accuracy": "accuracy"}), "site", "scheme", SCHEME_COLOURS
@@ -34,10 +34,6 @@ def transformer(run: Run) -> Section:
         "residual stream",
         "substitution accuracy",
     )
-    checks = (
-        Check("Right-to-left after the first block", score[first, "right-to-left"], "≥", 0.9),
-        Check("Left-to-right there", score[first, "left-to-right"], "<", 0.5),
-    )
     return Section(
         "A transformer that reverses",
         (
@@ -45,11 +41,7 @@ def transformer(run: Run) -> Section:
             "has no single state, so we decompose its whole residual stream, with the positions end to "
             "end. The embedding is left-to-right by design, and the output must be right-to-left. The "
             "question is where that changes.",
-            Finding(
-                "The transformer rebinds its digits to right-to-left roles in its first block.",
-                checks,
-                ours=True,
-            ),
+            claims.first_block_rebinds(score),
             Figure("transformer", plot, table, "The fitted stream replaces the model's own at one site."),
         ),
     )
@@ -87,18 +79,7 @@ def counting(run: Run) -> Section:
             "is one binding: its token is the filler, and its region the role. A finer scheme also numbers "
             "the gaps between regions, and its control cuts the positions into as many equal stretches. "
             "All of the encoder's output is then replaced by the fit, and the decoder counts from that.",
-            Finding(
-                "The counting encoder binds each token to its region or gap, and the decoder can count from "
-                "that alone.",
-                (
-                    Check("Variance beyond the token's", beyond["region or gap"], "≥", 0.8),
-                    Check(
-                        "Lead in counts over position", counts["region or gap"] - counts["position"], "≥", 0.3
-                    ),
-                    Check("Counts right", counts["region or gap"], "≥", 0.9),
-                ),
-                ours=True,
-            ),
+            claims.counting_binds_regions(beyond, counts),
             Figure(
                 "counting",
                 plot,

@@ -25,6 +25,10 @@ def stacked(tables: Mapping[Any, pd.DataFrame], key: str) -> pd.DataFrame:
     return pd.concat(tables, names=[key]).reset_index(key).reset_index(drop=True)
 
 
+def by_scheme(table: pd.DataFrame, key: str = "task") -> pd.Series:
+    return table.set_index([key, "scheme"])["substitution_accuracy"]
+
+
 def beside_published(table: pd.DataFrame, title: str) -> go.Figure:
     """A panel for each task, with our substitution accuracies as bars and the published ones as marks."""
     panels = dict(list(table.groupby("task", sort=False)))

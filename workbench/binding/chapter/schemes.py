@@ -5,20 +5,21 @@ from collections.abc import Mapping
 import pandas as pd
 import torch
 
-from probes import SchemeComparison, compare_role_schemes
-from workbench.binding.chapter import published
-from workbench.binding.chapter.figures import beside_published, stacked
+from probes import SchemeComparison, TensorProduct, compare_role_schemes
+from workbench.binding.chapter import claims, published
+from workbench.binding.chapter.claims import ORDERED
+from workbench.binding.chapter.figures import beside_published, by_scheme, stacked
 from workbench.binding.construction import construct
 from workbench.binding.decomposition import decompose
 from workbench.binding.one_hot import redraw
-from workbench.binding.trial import FITTED_SEQUENCES, TEST_SEQUENCES, Trial
-from workbench.findings import Check, Figure, Finding, Section, Table
+from workbench.binding.splits import FITTED_SEQUENCES, TEST_SEQUENCES
+from workbench.binding.states import EncoderStates
+from workbench.findings import Figure, Section, Table
 from workbench.task import accuracy
 from workbench.training.runs import Run
 
-ORDERED = {"copy": "left-to-right", "reverse": "right-to-left"}
-"""The tasks that have an update rule, and the roles that it binds."""
 PLAIN_SCHEMES = ("left-to-right", "right-to-left", "bidirectional", "bag-of-words")
+_NARROW = 3
 _COMPARED = (*published.FINAL_STATES["copy"], "multiplied")
 
 
@@ -30,16 +31,16 @@ def scores(
     return table.assign(published=pd.Series(theirs, dtype=float))
 
 
-def _substitution(table: pd.DataFrame) -> dict[tuple[str, str], float]:
-    return dict(table.set_index(["task", "scheme"])["substitution_accuracy"])
-
-
 def calibration(runs: Mapping[str, Run]) -> Section:
-    task, trial = runs["copy"].task, Trial.of(runs["copy"].model, runs["copy"].task)
+    task, seen = runs["copy"].task, EncoderStates(runs["copy"].model, runs["copy"].task)
     built = {name: decompose(construct(runs[name].task), runs[name].task, PLAIN_SCHEMES) for name in ORDERED}
-    order = torch.randperm(len(trial.tokens), generator=torch.Generator().manual_seed(0))
+    order = torch.randperm(len(seen.batch), generator=torch.Generator().manual_seed(0))
     shuffled = compare_role_schemes(
-        trial.states[order, -1], trial.tokens, PLAIN_SCHEMES, mask=trial.mask, held_out=trial.held_out
+        seen.encoder.read(seen.batch[order]),
+        seen.batch.tokens,
+        PLAIN_SCHEMES,
+        mask=seen.mask,
+        held_out=seen.held_out,
     )
     cases = {f"constructed {name}": comparison for name, comparison in built.items()}
     cases["untrained"] = decompose(runs["copy"].model.cfg.build(seed=0), task, PLAIN_SCHEMES)
@@ -51,13 +52,7 @@ def calibration(runs: Mapping[str, Run]) -> Section:
         ],
         columns=["states", "simplest fit", "most variance explained"],
     )
-    picked = table["simplest fit"][: len(ORDERED)] == list(ORDERED.values())
-    planted = min(built[name][scheme].substitution_accuracy or 0 for name, scheme in ORDERED.items())
-    checks = (
-        Check("Planted schemes picked", picked.mean(), "≥", 1, ".0%"),
-        Check("Their substitution accuracy", planted, "≥", 0.99),
-        Check("Variance explained, shuffled", 1 - shuffled.table["error"].min(), "<", 0.01),
-    )
+    picked = dict(zip(ORDERED, table["simplest fit"], strict=False))
     worst = min(accuracy(run.model, run.task, 5000, whole=True) for run in runs.values())
     return Section(
         "The method, on known answers",
@@ -71,10 +66,8 @@ def calibration(runs: Mapping[str, Run]) -> Section:
             f"(Wickel), or nothing (bag of words). We fit on {FITTED_SEQUENCES:,} training sequences. "
             f"Substitution accuracy is the share of {TEST_SEQUENCES:,} unseen ones that the model gets "
             "entirely right from the fitted vector.",
-            Finding(
-                "The instrument finds the roles of a hand-built GRU, and none in shuffled states.",
-                checks,
-                ours=True,
+            claims.instrument_finds_planted_roles(
+                picked, by_scheme(scores(built, {})), 1 - shuffled.table["error"].min()
             ),
             Table(
                 "calibration",
@@ -95,27 +88,7 @@ def final_states(runs: Mapping[str, Run]) -> Section:
         },
         published.FINAL_STATES,
     )
-    score = _substitution(table)
-    lead = {task: score[task, "left-to-right"] - score[task, "right-to-left"] for task in ORDERED}
-    order = Finding(
-        "Copying favours left-to-right roles and reversal right-to-left ones; bidirectional roles fit both.",
-        (
-            Check("Lead of left-to-right on copy", lead["copy"], "≥", 0.5),
-            Check("Lead of right-to-left on reverse", -lead["reverse"], "≥", 0.5),
-            Check(
-                "Bidirectional, worse task", min(score[task, "bidirectional"] for task in ORDERED), "≥", 0.98
-            ),
-        ),
-        published="leads of 76 and 93 points; bidirectional 99%",
-    )
-    bag = Finding(
-        "A bag of words accounts for sorting, and not for copying or reversal.",
-        (
-            Check("Sort", score["sort", "bag-of-words"], "≥", 0.8),
-            *(Check(task.capitalize(), score[task, "bag-of-words"], "<", 0.1) for task in ORDERED),
-        ),
-        published="89%, 0% and 0%",
-    )
+    score = by_scheme(table)
     title = (
         f"Left-to-right roles reach {score['copy', 'left-to-right']:.0%} on copy, and right-to-left roles "
         f"{score['reverse', 'right-to-left']:.0%} on reverse"
@@ -126,7 +99,11 @@ def final_states(runs: Mapping[str, Run]) -> Section:
     )
     return Section(
         "Which roles does each task use?",
-        (order, bag, Figure("final-states", beside_published(table, title), table, caption)),
+        (
+            claims.tasks_favour_an_end(score),
+            claims.only_sorting_is_a_bag(score),
+            Figure("final-states", beside_published(table, title), table, caption),
+        ),
     )
 
 
@@ -138,12 +115,9 @@ def every_state(runs: Mapping[str, Run]) -> Section:
         },
         published.EVERY_STATE,
     )
-    score = _substitution(table)
-    copier = runs["copy"]
-    trained, control = (
-        decompose(model, copier.task, "multiplied", d_role=3)["multiplied"].substitution_accuracy or 0
-        for model in (copier.model, construct(copier.task))
-    )
+    score = by_scheme(table)
+    narrowed = pd.DataFrame({name: _narrowed(runs[name]) for name in ORDERED}).T
+    columns = {"lost": "variance lost", "control": "by the control", "accuracy": "substitution accuracy"}
     lowest = min(score[task, "multiplied"] for task in ORDERED)
     return Section(
         "Recursive roles",
@@ -152,11 +126,7 @@ def every_state(runs: Mapping[str, Run]) -> Section:
             "from the end has the role `Lᵃ v`, `Rᵇ w`, their sum, or the product `Lᵃ u Rᵇ`. One fit now "
             "covers every state of the encoder. Each state in turn is replaced by the fitted one, and the "
             "encoder reads on from there.",
-            Finding(
-                "Multiplied recursive roles reproduce every state of GRUs that copy and reverse.",
-                tuple(Check(task.capitalize(), score[task, "multiplied"], "≥", 0.98) for task in ORDERED),
-                published="100% on both",
-            ),
+            claims.multiplied_roles_fit_every_state(score),
             Figure(
                 "every-state",
                 beside_published(table, f"Multiplied roles reach {lowest:.1%} or more on both tasks"),
@@ -165,20 +135,37 @@ def every_state(runs: Mapping[str, Run]) -> Section:
             ),
             "That alone is no evidence of recursion. Matrices with a side of six can give six places any "
             "roles at all, so each recursive scheme ties with its plain counterpart, and the product with "
-            "bidirectional roles. Recursion constrains the roles only when the matrices are smaller. At "
-            f"side three, multiplied roles reach {trained:.1%} on the trained copier's final state. The "
-            "control is the constructed copier, whose six roles are orthogonal and so have no compact "
-            f"recursion; it gives {control:.1%}. That difference of {100 * (trained - control):.1f} points "
-            "is all the evidence for recursion that this test finds.",
+            "bidirectional roles. Recursion constrains the roles only when the matrices are smaller. So we "
+            f"narrow them to a side of {_NARROW}, and ask how much of the variance that the fit explained is "
+            "lost. Roles made by such matrices would lose none. The control is the hand-built GRU, whose six "
+            "roles are orthogonal and so have no compact recursion. A trained model must lose at most half "
+            "as much.",
+            claims.roles_are_recursive(narrowed),
+            Table(
+                "recursion",
+                narrowed.map("{:.1%}".format).rename(columns=columns).reset_index(names="task"),
+                f"Multiplied roles of side {_NARROW}, fitted to the final state.",
+            ),
         ),
     )
 
 
+def _narrowed(run: Run) -> dict[str, float]:
+    trained, control = (
+        decompose(model, run.task, "multiplied", d_role=[_NARROW, run.task.length]).fits
+        for model in (run.model, construct(run.task))
+    )
+    accuracy = trained[0].substitution_accuracy or 0
+    return {"lost": variance_lost(*trained), "control": variance_lost(*control), "accuracy": accuracy}
+
+
+def variance_lost(narrow: TensorProduct, full: TensorProduct) -> float:
+    return (narrow.error - full.error) / (1 - full.error)
+
+
 def one_hot(runs: Mapping[str, Run]) -> Section:
     drawn = {name: redraw(runs[name].model, runs[name].task, "3 1 4 0 5 9") for name in ORDERED}
-    checks = tuple(
-        Check(f"Digits unbound, {name}", result.accuracy, "≥", 0.9) for name, result in drawn.items()
-    )
+    untrained = redraw(runs["copy"].model.cfg.build(seed=0), runs["copy"].task).accuracy
     figures = [
         Figure(
             f"one-hot-{name}",
@@ -193,5 +180,5 @@ def one_hot(runs: Mapping[str, Run]) -> Section:
             strict=True,
         )
     ]
-    claim = "With one-hot roles, the fillers appear in subspaces of their own."
-    return Section("The states, redrawn", (Finding(claim, checks), *figures))
+    finding = claims.fillers_have_subspaces({name: each.accuracy for name, each in drawn.items()}, untrained)
+    return Section("The states, redrawn", (finding, *figures))

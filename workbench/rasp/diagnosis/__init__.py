@@ -1,9 +1,5 @@
 """Test whether a transformer runs a program: by its answers, its heads, its variables and swaps of them."""
 
-from workbench.rasp.diagnosis.hypothesis import Hypothesis, check, diagnose, measure
+from workbench.rasp.diagnosis.hypothesis import Hypothesis, check, diagnose, examine, measure
 
-__all__ = ["Hypothesis", "check", "diagnose", "measure"]
-
-
-def examine(subject):  # type: ignore  # noqa
-    return diagnose(subject.model, subject.task)
+__all__ = ["Hypothesis", "check", "diagnose", "examine", "measure"]

@@ -5,8 +5,8 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from workbench.models.transformer import HookedTransformer
-from workbench.rasp.diagnosis.subject import Subject
+from workbench.rasp.diagnosis.sites import TransformerSites
+from workbench.rasp.diagnosis.tracing import TracedSample
 
 MATCH = 0.8
 COLUMNS = ["selector", "program_layer", "layer", "head", "overlap", "uniform", "untrained", "passed"]
@@ -24,27 +24,23 @@ def overlap(
     return torch.minimum(actual, ideal[:, None]).sum((0, 2, 3)) / selected.any(-1).sum()
 
 
-def match_heads(subject: Subject) -> pd.DataFrame:
+def match_heads(sites: TransformerSites, sample: TracedSample) -> pd.DataFrame:
     """A row for each pair of a program's head and a model's. A selector takes its variables' names."""
-    model, layout, real = subject.model, subject.layout, subject.real
-    patterns, blind = _patterns(subject, model), _patterns(subject, subject.untrained)
+    layout, real, first = sample.layout, sample.real, sites.subject.offset + 1
+    captured = [sites.capture(sample.batch, sites.patterns, untrained) for untrained in (False, True)]
+    heads = [(layer, head) for layer, x in enumerate(captured[0].values()) for head in range(x.shape[1])]
+    # BoS is left out: how much attention rests there is the model's own business.
+    patterns, blind = (torch.cat(list(each.values()), 1)[:, :, first:, first:].float() for each in captured)
     visible = real[:, None, None, :].expand(-1, -1, real.shape[1], -1).float()
-    uniform = visible.tril() if model.cfg.causal else visible
+    # Trained heads may choose not to look ahead. Untrained ones avoid it only under a causal mask.
+    uniform = visible if blind.triu(1).any() else visible.tril()
     rows = []
     for head in layout.heads:
-        selected = subject.trace.selected[head.ops[0]] & real[:, :, None]
+        selected = sample.trace.selected[head.ops[0]] & real[:, :, None]
         if not selected.any():
             continue
         name = ", ".join(layout.names[op] for op in head.ops)
         controls = float(overlap(uniform, selected)), float(overlap(blind, selected).max())
-        for number, score in enumerate(overlap(patterns, selected).tolist()):
-            rows.append(
-                (name, head.layer, *divmod(number, model.cfg.n_heads), score, *controls, score >= MATCH)
-            )
+        for place, score in zip(heads, overlap(patterns, selected).tolist(), strict=True):
+            rows.append((name, head.layer, *place, score, *controls, score >= MATCH))
     return pd.DataFrame(rows, columns=COLUMNS)
-
-
-def _patterns(subject: Subject, model: HookedTransformer) -> Float[Tensor, "batch head query key"]:
-    """All layers' heads. BoS is left out: how much attention rests there is the model's own business."""
-    sites = [f"blocks.{layer}.attn.hook_pattern" for layer in range(model.cfg.n_layers)]
-    return torch.cat(list(subject.capture(model, sites).values()), 1)[:, :, 1:, 1:].float()

@@ -1,6 +1,6 @@
 """The verdict on whether a model runs a program, and its evidence."""
 
-import json
+import textwrap
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,24 +11,32 @@ from plotly.subplots import make_subplots
 from torch import Tensor, nn
 
 from probes import theme
-from probes.result import Result
-from workbench.errors import InputError
-from workbench.models.conversion import as_workbench
+from workbench.diagnosis import UNDETERMINED, Diagnosis
+from workbench.diagnosis.gathering import plain
+from workbench.diagnosis.wording import LINE
+from workbench.errors import InputError, Unsupported
+from workbench.findings import Figure
 from workbench.models.transformer import HookedTransformer
-from workbench.rasp.diagnosis.decoding import DECODED, decode_variables
+from workbench.rasp.diagnosis.decoding import CONTROLS, DECODED, decode_variables
 from workbench.rasp.diagnosis.heads import MATCH, match_heads
-from workbench.rasp.diagnosis.subject import Subject, as_classes, share_right
+from workbench.rasp.diagnosis.sites import TransformerSites
 from workbench.rasp.diagnosis.swaps import FOLLOWED, swap_variables
+from workbench.rasp.diagnosis.tracing import TracedSample, as_classes, share_right
 from workbench.rasp.language import SOp
 from workbench.rasp.task import Rasp
-from workbench.task import answers
+from workbench.subject import Subject
 
 AGREES = 0.95
-FEWEST_SEQUENCES = 200
+SEQUENCES, FEWEST_SEQUENCES = 1000, 200
+CAPTION = (
+    "The best head or site for each selector and variable. Dashed lines are the bars to clear. The "
+    "controls are even attention and an untrained model; token, position, shuffled labels and an untrained "
+    "model; and no edit and a random edit of the same size."
+)
 
 
-@dataclass(frozen=True, eq=False)
-class Hypothesis(Result):
+@dataclass(frozen=True, eq=False, repr=False)
+class Hypothesis(Diagnosis):
     """The evidence that a model runs a program.
 
     `accuracy` is on the model's own task, and `agreement` is the share of answers that are the program's.
@@ -37,7 +45,7 @@ class Hypothesis(Result):
     """
 
     program: str
-    accuracy: float
+    accuracy: float = field()
     agreement: float
     heads: pd.DataFrame
     decoding: pd.DataFrame
@@ -63,7 +71,11 @@ class Hypothesis(Result):
             return "the program"
         if self.agreement >= AGREES and (self.heads.passed & (self.heads.uniform < MATCH)).any():
             return "part of the program"
-        return "not the program" if max(self.agreement, self.accuracy) >= AGREES else "undetermined"
+        return "not the program" if max(self.agreement, self.accuracy) >= AGREES else UNDETERMINED
+
+    @property
+    def reason(self) -> str:
+        return f"{self.summary()}."
 
     def predict(
         self, tokens: Int[Tensor, "batch pos"], mask: Bool[Tensor, "batch pos"] | None = None
@@ -81,12 +93,18 @@ class Hypothesis(Result):
             f"{heads} selectors have a head, {decoding} variables decode, and {swaps} swaps work"
         )
 
-    def to_json(self) -> dict[str, Any]:
-        tables = {
-            name: json.loads(table.to_json(orient="records")) for name, table in self._evidence().items()
-        }
-        verdict = {"mechanism": self.mechanism, "program": self.program, "accepted": self.accepted}
-        return {**verdict, "accuracy": self.accuracy, "agreement": self.agreement, **tables}
+    def _study_text(self) -> str:
+        tables = self.heads, self.decoding.drop(columns=CONTROLS), self.swaps
+        shown = [table.to_string(index=False, float_format="{:.3f}".format) for table in tables if len(table)]
+        verdict = f"{textwrap.fill(self.summary(), LINE)}\nmechanism: {self.mechanism}"
+        return "\n\n".join([f"{verdict}\naccuracy: {self.accuracy:.4g}", *shown])
+
+    def _study_figures(self) -> tuple[Figure, ...]:
+        return (Figure("evidence", self.plot(), self.scores, CAPTION),)
+
+    def _study_json(self) -> dict[str, Any]:
+        tables = {name: plain(table) for name, table in self._evidence().items()}
+        return {"program": self.program, "accepted": self.accepted, "agreement": self.agreement, **tables}
 
     def _evidence(self) -> dict[str, pd.DataFrame]:
         return {"heads": self.heads, "decoding": self.decoding, "swaps": self.swaps}
@@ -131,38 +149,49 @@ class Hypothesis(Result):
 
 
 def check(
-    model: nn.Module, task: Rasp, program: SOp | str | None = None, *, n: int = 1000, seed: int = 0
+    model: nn.Module, task: Rasp, program: SOp | str | None = None, *, n: int = SEQUENCES, seed: int = 0
 ) -> Hypothesis:
     """Test whether a transformer made for `task` runs `program` (by default the task's), on n sequences."""
     if not isinstance(task, Rasp):
         raise InputError(f"the task must be a rasp.Rasp, not a {type(task).__name__}")
-    model = as_workbench(model)
-    if not isinstance(model, HookedTransformer):
-        raise InputError(
-            f"a RASP program describes a transformer, and this model is a {type(model).__name__}"
-        )
-    if (model.cfg.d_vocab, model.cfg.d_vocab_out) != (len(task.vocab), task.n_classes):
-        raise InputError(
-            f"the model has {model.cfg.d_vocab} tokens and {model.cfg.d_vocab_out} classes, and the task "
-            f"{len(task.vocab)} and {task.n_classes}: pass the model's own task"
-        )
+    if isinstance(model, HookedTransformer):
+        sizes = model.cfg.d_vocab, model.cfg.d_vocab_out
+        if sizes != (len(task.vocab), task.n_classes):
+            raise InputError(
+                f"the model has {sizes[0]} tokens and {sizes[1]} classes, and the task "
+                f"{len(task.vocab)} and {task.n_classes}: pass the model's own task"
+            )
     if n < FEWEST_SEQUENCES:
         raise InputError(f"the test needs {FEWEST_SEQUENCES} sequences or more, not {n}")
-    theory = task if program is None else task.replace(program=program)
-    subject = Subject(model, task, theory, n, seed)
-    heads, sites = match_heads(subject), decode_variables(subject)
-    given = answers(model, task, subject.batch)
+    subject: Subject[Rasp] = Subject.of(model, task, seed)
+    return _tested(subject, TracedSample(subject, task.with_program(program), n))
+
+
+def examine(subject: Subject[Rasp]) -> Hypothesis:
+    """Test the task's own program, if the task's answers are that program's."""
+    task, n = subject.task, max(FEWEST_SEQUENCES, round(SEQUENCES * subject.effort))
+    sample = TracedSample(subject, task.with_program(None), n)
+    if not sample.expected(sample.trace.codes).equal(sample.batch.targets):
+        raise Unsupported(f"the answers of {type(task).__name__} are not those of its program")
+    return _tested(subject, sample)
+
+
+def _tested(subject: Subject[Rasp], sample: TracedSample) -> Hypothesis:
+    sites = TransformerSites(subject)
+    heads, probed = match_heads(sites, sample), decode_variables(sites, sample)
+    given = subject.answers(sample.batch)
     return Hypothesis(
-        program=subject.layout.names[theory.definition],
-        accuracy=share_right(given, subject.batch.targets),
-        agreement=share_right(given, subject.expected(subject.trace.codes)),
+        program=sample.layout.names[sample.theory.definition],
+        accuracy=share_right(given, sample.batch.targets),
+        agreement=share_right(given, sample.expected(sample.trace.codes)),
         heads=_best(heads, "selector", heads.overlap - 1e-3 * (heads.layer - heads.program_layer).abs()),
-        decoding=_best(sites, "variable", sites.score.astype(float).fillna(-1).round(3) + sites.passed),
-        swaps=swap_variables(subject),
+        decoding=_best(probed, "variable", probed.score.astype(float).fillna(-1).round(3) + probed.passed),
+        swaps=swap_variables(sites, sample),
         all_heads=heads,
-        all_sites=sites,
-        task=task,
-        theory=theory,
+        all_sites=probed,
+        task=subject.task,
+        theory=sample.theory,
+        subject=subject,
     )
 
 
@@ -173,14 +202,12 @@ def _best(table: pd.DataFrame, name: str, merit: pd.Series) -> pd.DataFrame:
 
 
 def diagnose(model: nn.Module, task: Rasp) -> Hypothesis:
-    return check(model, task)
+    return examine(Subject.of(model, task))
 
 
 def measure(model: nn.Module, task: Rasp) -> dict[str, Any]:
     """A sweep's columns: each test's mean score, its controls and the share that passed."""
-    if not isinstance(model, HookedTransformer):
-        return {}
-    found = check(model, task)
+    found = diagnose(model, task)
     heads, decoding, swaps = found.heads, found.decoding, found.swaps
     columns = {
         "overlap": heads.overlap,

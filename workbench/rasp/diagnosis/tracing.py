@@ -1,4 +1,4 @@
-"""A model and a program on the same sequences."""
+"""A program's variables on the sequences that a model is tested on."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -7,39 +7,34 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-import probes
-from workbench.errors import InputError
-from workbench.models.transformer import HookedTransformer
+from workbench.errors import InputError, Unsupported
 from workbench.rasp.language import SOp
 from workbench.rasp.task import Rasp, as_labels
 from workbench.rasp.values import identity, numbering
+from workbench.subject import Subject
 from workbench.task import UNSCORED
 
 
-class Subject:
-    """`task` is what the model was made for, and `theory` the same task with the program under test.
+class TracedSample:
+    """Sequences on which `theory`, the program under test, is defined. `real` has no BoS column."""
 
-    `untrained` has the model's config and fresh weights. `real` marks the tokens, and has no BoS column.
-    """
-
-    def __init__(self, model: HookedTransformer, task: Rasp, theory: Rasp, n: int, seed: int) -> None:
-        self.model, self.task, self.theory, self.seed = model, task, theory, seed
-        self.untrained = model.cfg.build(seed)
+    def __init__(self, subject: Subject[Rasp], theory: Rasp, n: int) -> None:
+        self.task, self.theory = subject.task, theory
         self.layout, self.values = theory.evaluator.layout, theory.evaluator.tables.values
-        batch = task.sample(n, seed, device="cpu")
-        self.batch = batch[(theory.label(batch.tokens, batch.mask).targets >= 0).any(1)]
+        batch = replace(subject.sample(n, stream=0), latents={})
+        try:
+            outputs = theory.label(batch.tokens, batch.mask).targets
+        except InputError as error:
+            raise Unsupported(f"the program cannot read the task's inputs: {error}") from None
+        if outputs.shape != batch.targets.shape:
+            raise Unsupported(f"{type(self.task).__name__} has no target at each position, as a program has")
+        self.batch = batch[(outputs >= 0).any(1)]
         if len(self.batch) < n / 4:
-            raise InputError(
+            raise Unsupported(
                 f"the program is undefined on {1 - len(self.batch) / n:.0%} of the task's sequences"
             )
-        self.batch = replace(self.batch, latents={})
         self.trace = theory.trace(self.batch)
         self.real = self.trace.codes[theory.definition] >= 0
-
-    def capture(self, model: HookedTransformer, sites: list[str]) -> Mapping[str, Tensor]:
-        """Activations on the CPU, with BoS."""
-        found = probes.capture(model, self.batch.tokens, sites, mask=self.batch.mask, store=False)
-        return {site: found[site].cpu() for site in sites}
 
     def expected(self, codes: Mapping[SOp, Tensor]) -> Int[Tensor, "batch pos"]:
         return as_classes(codes[self.theory.definition], self.theory, self.task)

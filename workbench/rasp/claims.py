@@ -1,0 +1,69 @@
+"""The chapter's claims and their bars. `cells` has a row for each program, from one case of the sweep."""
+
+import pandas as pd
+
+from workbench.findings import Check, Finding, all_of
+from workbench.rasp.diagnosis.heads import MATCH
+from workbench.rasp.experiments import PUBLISHED
+
+SOLVED, FALL = 0.95, 0.02
+
+
+def compiler_is_exact(library: pd.DataFrame, random: pd.DataFrame, hard: pd.DataFrame) -> Finding:
+    wrong = library.wrong.sum() + random.disagreements.sum() + (hard.model != hard.interpreter).sum()
+    inputs = f"{library.inputs.sum() + random.inputs.sum() + len(hard):,} inputs"
+    compiled = Check(f"Compiled, of {len(random)} random programs", (random.refusal == "").mean(), "≥", 0.9)
+    check = Check(
+        f"Wrong on {inputs} to the library, random programs and tracr's hard cases", wrong, "≤", 0, "d"
+    )
+    return Finding("A compiled model equals the interpreter.", (check,), ours=True, premises=(compiled,))
+
+
+def own_program_alone_is_accepted(pairs: pd.DataFrame) -> Finding:
+    right = (pairs.accepted == (pairs.model == pairs.program)).groupby(pairs.model).all()
+    return Finding(
+        "The hypothesis test finds the program that a model runs, and no other.",
+        (all_of("Models with the right verdict on every program", right),),
+        ours=True,
+    )
+
+
+def size_is_enough(cells: pd.DataFrame, commonest: float) -> Finding:
+    published = PUBLISHED["program size"]
+    return Finding(
+        "A transformer of the program's size can learn the task.",
+        tuple(Check(name, value, "≥", SOLVED) for name, value in cells.accuracy.items()),
+        published=f"{published.min():.1%} to {published.max():.0%}",
+        premises=(Check("The commonest answer, at best", commonest, "<", SOLVED),),
+    )
+
+
+def size_is_needed(cells: pd.DataFrame, smaller: pd.DataFrame, case: str) -> Finding:
+    falls, theirs = (cells.accuracy - smaller.accuracy).dropna(), PUBLISHED["program size"] - PUBLISHED[case]
+    checks = tuple(Check(f"Fall on {name}", fall, "≥", FALL) for name, fall in falls.items())
+    return Finding(f"Accuracy falls with {case}.", checks, f"by {theirs.min():.1%} to {theirs.max():.1%}")
+
+
+def supervised_attention_matches(cells: pd.DataFrame) -> Finding:
+    return Finding(
+        "With supervision, a transformer solves the task with the program's attention.",
+        (Check("Least overlap", cells.overlap.min(), "≥", MATCH, ".2f"),),
+        premises=_solved_and_no_control_matches(cells),
+    )
+
+
+def free_attention_matches(cells: pd.DataFrame) -> Finding:
+    return Finding(
+        "Without supervision, trained attention resembles the program's.",
+        tuple(Check(name, value, "≥", MATCH, ".2f") for name, value in cells.overlap.items()),
+        ours=True,
+        premises=_solved_and_no_control_matches(cells),
+    )
+
+
+def _solved_and_no_control_matches(cells: pd.DataFrame) -> tuple[Check, ...]:
+    control = cells[["overlap_uniform", "overlap_untrained"]].max(axis=None)
+    return (
+        Check("Least accuracy", cells.accuracy.min(), "≥", SOLVED),
+        Check("Most overlap of even or untrained attention", control, "<", MATCH, ".2f"),
+    )
