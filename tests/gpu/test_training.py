@@ -83,3 +83,36 @@ def test_runs_that_share_the_gpu_equal_runs_alone():
 def test_mixed_precision_learns():
     run = wb.train(TASK, recipe={"steps": 600, "precision": "bfloat16"}, progress=False)
     assert run.record.accuracy > 0.8
+
+
+class Recurrent(torch.nn.Module):
+    def __init__(self, task):
+        super().__init__()
+        self.embed, self.head = torch.nn.Embedding(len(task.vocab), 32), torch.nn.Linear(32, task.n_classes)
+        self.lstm, self.drop = torch.nn.LSTM(32, 32, batch_first=True), torch.nn.Dropout(0.1)
+
+    def forward(self, tokens):
+        return self.head(self.drop(self.lstm(self.embed(tokens))[0]))
+
+
+def test_a_users_module_trains_on_the_gpu_and_stays_on_the_cpu():
+    task = wb.automata.Simulation(automaton="flipflop", length=8)
+    torch.manual_seed(0)
+    model, state = Recurrent(task), torch.cuda.get_rng_state()
+    run = wb.train(task, model, {"steps": 150, "warmup": 0, "lr": 0.02}, progress=False)
+    assert run.record.accuracy > 0.95 and run.model.head.weight.is_cuda and not model.head.weight.is_cuda
+    assert torch.equal(torch.cuda.get_rng_state(), state)
+
+
+def test_fine_tuning_with_a_graph_equals_fine_tuning_without():
+    model = plan(TASK, {"dtype": "float64"}, {})[0].build(seed=0)
+    runs = [wb.train(TASK, model, SHORT | {"cuda_graph": graph}, progress=False) for graph in (True, False)]
+    torch.testing.assert_close(*map(weights, runs), atol=1e-7, rtol=0)
+
+
+def test_each_batched_seed_has_its_own_held_out_metrics():
+    task = wb.binding.Binding(operation="copy")
+    config, recipe = plan(task, {"dtype": "float64"}, SHORT | {"curriculum": "none"})
+    together = train_together(task, config, recipe, dict.fromkeys([0, 5]))
+    solo = wb.train(task, config, recipe, seed=5, progress=False)
+    assert list(together[5].metrics["test_loss"]) == pytest.approx(list(solo.metrics["test_loss"]), abs=1e-6)

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 
 PROGRAM = "python -m workbench train"
 _DESCRIPTION = (
-    "The same command again resumes the run. The default model and recipe depend on the task's settings, "
-    "and RUN/config.json lists what was used."
+    "The same command again resumes the run, and with more --steps trains it for longer. "
+    "The default model and recipe depend on the task's settings, and RUN/config.json lists what was used."
 )
 _SET_ELSEWHERE = ("kind", "device", "d_vocab", "d_vocab_out", "n_prompts")
 
@@ -87,7 +87,12 @@ def _add_flags(
         name: field for owner in owners for name, field in owner.model_fields.items()
     }.items():
         options: dict[str, Any] = {"help": (field.description or "").replace("%", "%%")}
-        if group == "task" and not field.is_required() and field.default is not None:
+        if (
+            group == "task"
+            and not field.is_required()
+            and not field.default_factory
+            and field.default not in (None, ())
+        ):
             options["help"] += f" Default: {field.default}.".replace("%", "%%")
         if name == positional:
             optional = None if field.is_required() else "?"
@@ -98,7 +103,8 @@ def _add_flags(
                 options["action"] = argparse.BooleanOptionalAction
             else:
                 options |= {"type": _value, "metavar": "|".join(choices) or "X"}
-            flags.append("--" + (f"{group}_{name}" if name in prefixed else name).replace("_", "-"))
+            word = field.serialization_alias or name
+            flags.append("--" + (f"{group}_{word}" if word in prefixed else word).replace("_", "-"))
             section.add_argument(flags[-1], dest=f"{group}.{name}", **options)
     return flags
 

@@ -17,7 +17,7 @@ from probes import theme
 from workbench.devices import Device, resolve_device
 from workbench.errors import InputError
 from workbench.files import Damaged, new_folder, require_own_folder
-from workbench.models.base import ModelConfig
+from workbench.models.base import HookedModel, ModelConfig
 from workbench.models.kinds import CONFIGS, config_type
 from workbench.shipped import run_folder
 from workbench.task import Task, accuracy
@@ -86,7 +86,7 @@ class Run:
             except Damaged as error:
                 warnings.warn(f"{error}, and is left out: restore it from a copy, or delete it", stacklevel=2)
                 continue
-            is_ours = self.record.model["kind"] != MODULE and hasattr(self.model, "cfg")
+            is_ours = self.record.model["kind"] != MODULE and isinstance(self.model, HookedModel)
             found[step] = (
                 self.model.cfg.build(weights=weights).eval() if is_ours else with_weights(self.model, weights)
             )
@@ -105,7 +105,8 @@ class Run:
 
 def task_kind(task_type: type[Task]) -> str:
     # A subclass of one of our tasks is a task of its own, and must not reload as its parent.
-    return vars(task_type).get("kind") or task_type.__name__
+    kind, inherited = vars(task_type).get("kind"), [vars(base).get("kind") for base in task_type.__mro__[1:]]
+    return kind if kind and kind not in inherited else task_type.__name__
 
 
 def with_settings(task: Task | type[Task], settings: Mapping[str, Any]) -> Task:
@@ -179,6 +180,7 @@ def load_run(
         model = with_weights(adapted_as(model, record.model), weights).to(
             resolve_device(device, dtype_of(model))
         )
+        _confirm_score(model, task, record)
     elif record.model.get("kind") == MODULE:
         kind = record.model.get("class")
         raise InputError(
@@ -189,6 +191,23 @@ def load_run(
         config = config_type(record.model.get("kind"))(**record.model, device=str(device))
         model = config.build(weights=weights).eval()
     return Run(model, task, record, _read_metrics(folder, record), folder)
+
+
+def _confirm_score(model: nn.Module, task: Task, record: Record) -> None:
+    """Weights also fit a module that computes something else, such as one with another number of heads."""
+    if record.model.get("kind") != MODULE or record.accuracy is None:
+        return
+    now = describe(task, model)
+    if (now.task_kind, now.task, now.task_sample) != (record.task_kind, record.task, record.task_sample):
+        return
+    with seeded(0):
+        score = accuracy(model, task)
+    # A task that is not repeatable draws other sequences, which moves the score by chance.
+    if abs(score - record.accuracy) > (0.01 if now.task_sample or is_built_in(task) else 0.07):
+        raise InputError(
+            f"with the saved weights this module scores {score:.1%}, and the one saved scored "
+            f"{record.accuracy:.1%}: pass a module with the same code and settings"
+        )
 
 
 def _read_weights(folder: Path, record: Record) -> dict[str, torch.Tensor]:

@@ -198,6 +198,17 @@ def test_a_saved_module_needs_one_like_it(tmp_path):
         wb.load(tmp_path, TASK, model=Encoder())
 
 
+def test_a_module_that_takes_the_weights_but_computes_otherwise_is_refused(tmp_path):
+    def table(activation):
+        weight = torch.eye(5).roll(1, 1) - 2
+        return nn.Sequential(nn.Embedding.from_pretrained(weight), activation)
+
+    assert wb.save_run(table(nn.Tanh()), TASK, tmp_path).record.accuracy == 1
+    assert wb.accuracy(wb.load(tmp_path, TASK, model=table(nn.Tanh())).model, TASK) == 1
+    with pytest.raises(wb.InputError, match=r"the one saved scored 100\.0%"):
+        wb.load(tmp_path, TASK, model=table(nn.ReLU()))
+
+
 class TimeMajor(nn.Module):
     def __init__(self):
         super().__init__()

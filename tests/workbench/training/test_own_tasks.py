@@ -58,6 +58,8 @@ class Multiples(wb.Task):
 
 
 class Zeros(wb.counting.Counting):
+    kind = "counting"
+
     def draw(self, n, generator):
         batch = super().draw(n, generator)
         return wb.Batch(batch.tokens, batch.targets * 0 + 1)
@@ -133,8 +135,8 @@ def test_each_file_gets_its_own_neighbours(folder, tmp_path):
         ("", "tasks.py:Span", "the class Span, which is not a task"),
         ("", "tasks.py:FACTOR", "type int, which is not a task"),
         ("", "tasks.py:Incomplete", "define draw and n_classes and vocab"),
-        ("", "tasks.py:needy", "(line 67) is called with no arguments"),
-        ("", "tasks.py:Broken", "tasks.py, line 53: KeyError: 'tokens'"),
+        ("", "tasks.py:needy", "(line 69) is called with no arguments"),
+        ("", "tasks.py:Broken", "tasks.py, line 55: KeyError: 'tokens'"),
         ("x = 1\ny = (\n", "bad.py:x", "bad.py, line 2: SyntaxError"),
         ("\nraise ValueError('two\\nlines')", "bad.py:x", "bad.py, line 2: ValueError: two lines"),
         ("import absent", "bad.py:x", "line 1: ModuleNotFoundError"),
@@ -176,6 +178,13 @@ def test_a_subclass_is_scored_by_its_own_methods(folder):
     assert wb.accuracy(loaded.model, wb.counting.Counting(length=8, regions=2)) < 0.6
     with pytest.raises(wb.InputError, match="not built in"):
         wb.load("r")
+
+
+def test_a_data_set_trains_from_the_command_line_and_reloads_without_its_file(folder):
+    (folder / "sums.csv").write_text("input,output\n" + "".join(f"{n} + 1,{n % 2}\n" for n in range(10)))
+    assert run("train examples sums.csv --answer class --test-share 0.2 --steps 2 --out r") == 0
+    (folder / "sums.csv").unlink()
+    assert len(wb.load("r").task.sequences("test")) == 2
 
 
 def test_a_sweep_file_and_the_task_given_must_agree(folder):
