@@ -98,10 +98,13 @@ class Recurrent(torch.nn.Module):
 def test_a_users_module_trains_on_the_gpu_and_stays_on_the_cpu():
     task = wb.automata.Simulation(automaton="flipflop", length=8)
     torch.manual_seed(0)
-    model, state = Recurrent(task), torch.cuda.get_rng_state()
+    model = Recurrent(task)
+    torch.manual_seed(1)
+    draw = torch.rand(4, device=CUDA)
+    torch.manual_seed(1)
     run = wb.train(task, model, {"steps": 150, "warmup": 0, "lr": 0.02}, progress=False)
     assert run.record.accuracy > 0.95 and run.model.head.weight.is_cuda and not model.head.weight.is_cuda
-    assert torch.equal(torch.cuda.get_rng_state(), state)
+    assert torch.equal(torch.rand(4, device=CUDA), draw)
 
 
 def test_fine_tuning_with_a_graph_equals_fine_tuning_without():

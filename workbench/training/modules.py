@@ -124,19 +124,26 @@ def hidden_matrices(model: nn.Module, n_classes: int) -> dict[str, str]:
 @contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Seed the global generators that a user's code may draw from, as dropout does, and then restore them."""
-    backend = None if device is None or device.type in ("cpu", "meta") else torch.get_device_module(device)
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    generators = [torch.default_generator, *(_default_generators(device) if device else ())]
+    python, numpy, states = random.getstate(), np.random.get_state(), [g.get_state() for g in generators]
     random.seed(seed)
     np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    if backend:
-        on_device = backend.get_rng_state(device)
-        backend.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
+    for generator in generators:
+        generator.manual_seed(seed)
     try:
         yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
-        if backend:
-            backend.set_rng_state(on_device, device)
+        random.setstate(python)
+        np.random.set_state(numpy)
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+
+
+def _default_generators(device: torch.device) -> list[torch.Generator]:
+    """An accelerator's generator, once a tensor is there. `torch.manual_seed` would reseed every GPU's."""
+    if device.type == "cuda":
+        index = torch.cuda.current_device() if device.index is None else device.index
+        return list(torch.cuda.default_generators[index : index + 1])
+    return (
+        [torch.mps._get_default_mps_generator()] if device.type == "mps" and torch.mps.device_count() else []
+    )

@@ -56,7 +56,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
 
 def _own_copy(tensor: Tensor) -> Tensor:
     # Safetensors refuses tensors that share memory, as tied weights do.
-    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return tensor.detach().cpu().clone(memory_format=torch.contiguous_format)
 
 
 def checkpoint_path(folder: Path, step: int) -> Path:
