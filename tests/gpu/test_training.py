@@ -95,6 +95,7 @@ class Recurrent(torch.nn.Module):
         return self.head(self.drop(self.lstm(self.embed(tokens))[0]))
 
 
+@pytest.mark.filterwarnings("ignore:PyTorch was compiled without cuDNN")
 def test_a_users_module_trains_on_the_gpu_and_stays_on_the_cpu():
     task = wb.automata.Simulation(automaton="flipflop", length=8)
     torch.manual_seed(0)

@@ -35,12 +35,17 @@ def copied(model: nn.Module) -> nn.Module:
     # Torch refuses to copy a tensor that a forward pass computed, such as an attention pattern that was kept.
     kept = [x for part in model.modules() for x in vars(part).values() if isinstance(x, Tensor)]
     try:
-        return copy.deepcopy(model, {id(x): x.detach().clone() for x in kept if not x.is_leaf})
+        twin = copy.deepcopy(model, {id(x): x.detach().clone() for x in kept if not x.is_leaf})
     except (TypeError, RuntimeError) as error:
         cause = str(error).splitlines()[0]
         raise InputError(
             f"the model cannot be copied ({cause:.150}): make `copy.deepcopy` work on it"
         ) from None
+    # Copying scatters the weights that cuDNN wants in one block.
+    for part in twin.modules():
+        if isinstance(part, nn.RNNBase):
+            part.flatten_parameters()
+    return twin
 
 
 def weights_of(model: nn.Module) -> dict[str, Tensor]:
