@@ -1,6 +1,7 @@
 """From a task and a user's changes to a full model and recipe, checked before anything is written."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ def plan(task: Task, model: ModelSettings, recipe: RecipeSettings) -> tuple[Mode
     _check_sizes(task, config)
     if not is_built_in(task):
         with seeded(0):
-            fitted(config.replace(device="cpu").build(seed=0), task, _drawn(task))
+            _fitted(config.replace(device="cpu").build(seed=0), task)
     elif config.kind != task.default_model()["kind"]:
         _check_outputs(task, config)
     if not isinstance(recipe, Recipe):
@@ -47,7 +48,7 @@ def plan_copy(task: Task, model: nn.Module, recipe: RecipeSettings) -> tuple[nn.
     }
     planned = Recipe(**defaults | given)
     with seeded(0, device_of(model)):
-        twin = fitted(copied(model), task, _drawn(task))
+        twin = _fitted(copied(model), task)
         _check_trainable(task, twin, model)
         start = planned.length(0, 0, 0, task.shortest_length(), task.length)
         if start < task.length and not _takes_length(task, twin, start):
@@ -116,10 +117,18 @@ def _leaves(output: Tensor) -> set[int]:
 
 def _takes_length(task: Task, model: nn.Module, length: int) -> bool:
     try:
-        fitted(model, shorter := task.vary(length=length), _drawn(shorter))
+        _fitted(model, task.vary(length=length))
     except InputError:
         return False
     return True
+
+
+def _fitted(model: nn.Module, task: Task) -> nn.Module:
+    batch = _drawn(task)
+    if not is_built_in(task):
+        # Training needs the logits of `forward` to line up, whatever a user's `answer` makes of them.
+        task = task.model_copy(update={"answer": partial(Task.answer, task)})
+    return fitted(model, task, batch)
 
 
 def _drawn(task: Task) -> Batch:

@@ -92,6 +92,16 @@ def test_a_failed_final_evaluation_loses_nothing(tmp_path, monkeypatch, blocks):
     assert wb.load(tmp_path).caveat is None
 
 
+def test_a_task_that_cannot_score_still_gives_its_model():
+    class Unscorable(wb.counting.Counting):
+        def answer(self, model, batch):
+            raise MemoryError("no room")
+
+    with pytest.warns(UserWarning, match="no room"):
+        run = train(None, Unscorable(length=16, regions=2))
+    assert run.record.accuracy is None and same(run.model, train(None).model)
+
+
 def test_the_graph_setting_does_not_block_resuming(tmp_path, blocks):
     assert "at step 4, short of its 8" in wb.load(stopped(tmp_path, at=4)).caveat
     resumed = train(tmp_path, cuda_graph=False)
