@@ -24,6 +24,15 @@ def test_the_instruments_and_the_diagnosis_agree_with_the_cpu():
     assert measured["cuda"] == pytest.approx(measured["cpu"], abs=0.04)
 
 
+def test_a_decoder_only_model_is_diagnosed_on_its_device():
+    task = counting.Counting(length=20)
+    model = counting.construct(task.replace(answers_at="brackets"), "]", device="cuda")
+    diagnosis = wb.diagnose(model, task, effort=0.25)
+    assert (diagnosis.followed, diagnosis.bias.dominant) == (1, "]")
+    assert counting.attention_profile(model, task, 32).focus == pytest.approx(1)
+    assert counting.sequence_attention(model, task, "[11]0[1]").answers == (2, 1)
+
+
 def test_predict_gives_a_constructions_answers_on_its_device():
     task = counting.Counting(length=40)
     model = counting.construct(task, "]", device="cuda")

@@ -8,8 +8,8 @@ from plotly.subplots import make_subplots
 
 import probes
 from probes import theme
-from workbench.counting.diagnosis import diagnose
-from workbench.counting.reading import model_and_task
+from workbench.counting.diagnosis import examine_encoder_decoder
+from workbench.counting.requirements import counting_subject
 from workbench.task import accuracy
 from workbench.training.runs import Run
 
@@ -19,7 +19,8 @@ LEAST_ACCURACY, LARGE_LOSS = 0.9, 0.2
 
 def audit_run(run: Run) -> pd.DataFrame:
     """A row per shift. Odd seeds are held out, and a model under 90% gets one row with no forecast."""
-    model, task = model_and_task(run)
+    subject = counting_subject(run.model, run.task, decoder_only=False)
+    model, task = run.model, subject.task
     score = accuracy(model, task)
     facts = {
         "run": run.name,
@@ -32,7 +33,7 @@ def audit_run(run: Run) -> pd.DataFrame:
     }
     if score < LEAST_ACCURACY:
         return pd.DataFrame([facts])
-    diagnosis = diagnose(model, task)
+    diagnosis = examine_encoder_decoder(subject)
     shares = diagnosis.bias.table.groupby("token").share.mean()
     facts |= {
         "determined": diagnosis.doubt is None,
@@ -70,7 +71,7 @@ class Audit(probes.Result):
 
     @property
     def by_shift(self) -> pd.DataFrame:
-        """Means over models, except `wrong_matched`, which pools their wrong answers."""
+        """Means over models, except `wrong` and `wrong_matched`, which pool their wrong answers."""
         rows = self.held_out
         rows = rows.assign(
             error=(rows.forecast - rows.measured).abs(),
@@ -79,7 +80,11 @@ class Audit(probes.Result):
         )
         groups = rows.groupby("shift", sort=False)
         means = groups[["agreement", "agreement_without_drift", "measured", "error", "baseline_error"]].mean()
-        return means.assign(models=groups.size(), wrong_matched=groups.matched.sum() / groups.wrong.sum())
+        return means.assign(
+            models=groups.size(),
+            wrong=groups.wrong.sum(),
+            wrong_matched=groups.matched.sum() / groups.wrong.sum(),
+        )
 
     def summary(self) -> str:
         errors = self.by_shift.mean()

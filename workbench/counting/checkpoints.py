@@ -7,13 +7,15 @@ import plotly.graph_objects as go
 
 import probes
 from probes import theme
+from workbench.counting.encoder_output import encode
 from workbench.counting.instruments.attention import attention_profile
 from workbench.counting.instruments.bias import bias_tokens
 from workbench.counting.instruments.regions import move_region_code
-from workbench.counting.reading import checked, draw, memory_site, model_and_task, record, regions_of_ones
-from workbench.counting.task import Counting
+from workbench.counting.requirements import counting_subject
+from workbench.counting.samples import draw
+from workbench.counting.task import Counting, regions_of_ones
 from workbench.errors import InputError
-from workbench.models.encoder_decoder import EncoderDecoder
+from workbench.subject import Subject
 from workbench.task import UNSCORED
 from workbench.training.runs import Run
 
@@ -80,23 +82,23 @@ class Development(probes.Result):
 
 def development(run: Run, n: int = 256) -> Development:
     """Measure each checkpoint of a run that was trained with `--checkpoints`."""
-    (trained, task), models = model_and_task(run), run.checkpoints()
+    task, models = counting_subject(run.model, run.task, decoder_only=False).task, run.checkpoints()
     if not models:
         raise InputError(f"{run.name} has no checkpoints: train it with --checkpoints 24")
-    final = bias_tokens(trained, task).table.sort_values("share").groupby("region").token.last()
+    final = bias_tokens(run.model, task).table.sort_values("share").groupby("region").token.last()
     lengths, rows = run.metrics.set_index("step").length, []
     for step, model in sorted(models.items()):
         current = task.vary(length=int(lengths[step]))
         rows.append(
-            {"step": step, "length": current.length} | _measure(checked(model, task), current, final, n)
+            {"step": step, "length": current.length} | _measure(counting_subject(model, current), final, n)
         )
     return Development(pd.DataFrame(rows))
 
 
-def _measure(model: EncoderDecoder, task: Counting, final_bias: pd.Series, n: int) -> dict[str, float]:
-    tokens = draw(task, 2 * n, 0).tokens
-    memory, region = record(model, tokens, memory_site(model)), regions_of_ones(tokens)
-    moves = move_region_code(model, task, memory, region, 0)
+def _measure(subject: Subject[Counting], final_bias: pd.Series, n: int) -> dict[str, float]:
+    model, task, batch = subject.model, subject.task, draw(subject, 2 * n, 0)
+    memory, region = encode(subject, batch), regions_of_ones(batch.tokens)
+    moves = move_region_code(subject, memory, region, 0)
     groups = [memory[region == number] for number in range(1, task.regions + 1)]
     within = sum(len(group) * group.var(0, correction=0).sum() for group in groups)
     ones = memory[region != UNSCORED]

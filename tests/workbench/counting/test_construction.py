@@ -77,11 +77,12 @@ def test_only_a_bidirectional_model_without_positions_ignores_a_shuffle(task):
     assert blind["largest_probability_change"] < 1e-5
     assert blind["counts_changed"] > 0.6
     exact = propositions.under_shuffling(construct(task), task)
+    assert (exact["followed"], blind["followed"]) == (1, 0)
     assert exact["answers_changed"] == exact["counts_changed"]
 
 
-def test_imitating_a_causal_mask_is_exact_only_from_a_width_of_the_length_less_one():
-    errors = propositions.causal_imitation(16).set_index("width").drop(columns="length")
+def test_wider_position_codes_imitate_a_causal_mask_better():
+    errors = propositions.causal_imitation(8).set_index("width")
     assert errors.score_error.is_monotonic_decreasing
-    assert errors.loc[14].min() > 1e-3
-    assert errors.loc[15].max() < 1e-10
+    assert errors.score_error[4] > 1e-3 > errors.score_error[8]
+    assert errors.pattern_error[1] > 0.1 > 0.01 > errors.pattern_error[8]

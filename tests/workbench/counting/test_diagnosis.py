@@ -1,4 +1,6 @@
 import json
+import math
+import re
 from unittest.mock import patch
 
 import pytest
@@ -7,10 +9,8 @@ import torch
 import probes
 import workbench as wb
 from workbench.counting import Counting, construct
-from workbench.counting.diagnosis import answers, diagnose, fit_formulas, measure
+from workbench.counting.diagnosis import Outcome, diagnose, fit_formulas, measure
 from workbench.counting.diagnosis.drift import ScoreTable
-from workbench.counting.diagnosis.forecast import standard_shifts
-from workbench.counting.reading import ENCODER_PATTERN, record
 from workbench.models.kinds import config_for
 
 
@@ -29,8 +29,8 @@ def test_predicts_every_answer_of_a_construction(task, planted):
     model = construct(task, planted)
     diagnosis = diagnose(model, task)
     assert diagnosis.doubt is None
-    for changes in [{}, {"regions": 1}, {"length": 300, "regions": 2}, *standard_shifts(task).values()]:
-        tokens = task.vary(**changes).sample(100, seed=9).tokens
+    for shifted in [task, task.vary(regions=1), task.vary(length=300, regions=2), *task.shifts().values()]:
+        tokens = shifted.sample(100, seed=9).tokens
         assert torch.equal(diagnosis.predict(tokens), model(tokens).argmax(-1))
 
 
@@ -39,9 +39,9 @@ def test_names_the_planted_failure_and_no_other(bracket, task):
     assert "region 2:  #1₂ + 0.25 #]\n" in bracket.formula
     forecasts = dict(bracket.forecasts)
     failure = forecasts.pop("fewer_regions")
-    assert (
-        failure.reason
-        == "regions 1, 2 and 3 lean on `]`, so with 3 regions their counts come out 4/3 too high"
+    assert re.fullmatch(
+        r"regions 1, 2 and 3 lean on `]`, so with 3 regions their counts come out 3[234]% too high",
+        failure.reason,
     )
     assert failure.accuracy == pytest.approx(
         wb.accuracy(construct(task, "]"), task.vary(regions=3)), abs=0.02
@@ -63,10 +63,10 @@ def test_verifying_runs_the_given_model_on_fresh_sequences(bracket, task):
 def test_faithfulness_is_scored_on_sequences_that_were_not_fitted(task):
     with (
         patch("workbench.counting.diagnosis.fit_formulas", wraps=fit_formulas) as fitting,
-        patch("workbench.counting.diagnosis.answers", wraps=answers) as scoring,
+        patch("workbench.counting.diagnosis.Outcome.of", wraps=Outcome.of) as scoring,
     ):
         diagnose(construct(task), task)
-    tokens = torch.cat([fitting.call_args.args[2], scoring.call_args.args[2].tokens])
+    tokens = torch.cat([fitting.call_args.args[1].tokens, scoring.call_args.args[2].tokens])
     assert len(tokens.unique(dim=0)) == len(tokens)
 
 
@@ -109,6 +109,8 @@ def test_the_model_sees_only_its_own_distribution_and_predict_never_runs_it(task
     diagnosis = diagnose(model, task)
     tokens = torch.cat(seen)
     assert tokens.shape[1] == task.length + 1
+    # A check of the vocabulary fills a few rows with one token.
+    tokens = tokens[(tokens != tokens[:, :1]).any(1)]
     assert ((tokens == task.vocab.index("]")).sum(1) == 4).all()
     assert (tokens == 1).sum() / (tokens <= 1).sum() == pytest.approx(0.5, abs=0.01)
 
@@ -144,7 +146,10 @@ def test_drift_is_the_encoders_attention_by_type_where_bits_can_be_counted(setti
     """With a distance code, bits enter by number alone, so only the brackets' ratio is exact."""
     task = Counting(length=20)
     model, tokens = config_for(task, settings).build(seed=1), task.sample(8, device="cpu").tokens
-    real = probes.attention_by_role(record(model, tokens, ENCODER_PATTERN), tokens, 5)[:, 0].double()
+    site = "encoder.blocks.0.attn.hook_pattern"
+    real = probes.attention_by_role(probes.capture(model, tokens, site, device="cpu")[site], tokens, 5)[
+        :, 0
+    ].double()
     drift = ScoreTable.of(model).shares(tokens)
     if "positions" in settings:
         drift, real = (x[..., 3] / (x[..., 2] + x[..., 3] + 1e-12) for x in (drift, real))
@@ -201,4 +206,78 @@ def test_predict_refuses_what_the_formula_does_not_cover(bracket, tokens, cause)
 def test_sweep_columns(task):
     columns = measure(construct(task, "["), task)
     assert (columns["determined"], columns["bias_token"], columns["forecast_longer"]) == (True, "[", 1)
-    assert measure(config_for(task, {"kind": "transformer"}).build(), task) == {}
+    assert measure(config_for(task, {"kind": "gru"}).build(), task) == {}
+
+
+def test_the_released_json_keys_stay_and_the_forecast_stands_beside_the_measurement(bracket):
+    assert isinstance(bracket, wb.Diagnosis)
+    facts = json.loads(json.dumps(bracket.to_json(), allow_nan=False))
+    released = (
+        "format_version study mechanism doubt accuracy faithfulness bias_tokens formula drift_table forecasts"
+    )
+    assert facts.keys() >= set(released.split())
+    assert facts["forecasts"]["dense"].keys() == {"setting", "accuracy", "by_region", "reason"}
+    shifts = bracket.shifts.set_index("shift")
+    assert shifts.forecast.to_dict() == {name: one.accuracy for name, one in bracket.forecasts.items()}
+    assert shifts.measured["fewer_regions"] < 0.6
+    assert (shifts.forecast - shifts.measured).abs().max() < 0.03
+
+
+def test_an_undetermined_model_has_no_forecast_beside_its_measurements(task, untrained):
+    assert wb.diagnose(untrained, task, effort=0.1).shifts.forecast.isna().all()
+
+
+def test_the_seed_picks_the_sequences_and_the_effort_their_number(task):
+    model = construct(task, "0")
+    first, again, other = (wb.diagnose(model, task, seed, effort=0.1) for seed in (1, 1, 2))
+    assert first.accuracy == again.accuracy != other.accuracy
+    assert (
+        first.verify(model).wrong.max()
+        <= 200 * task.regions
+        < diagnose(model, task).verify(model).wrong.max()
+    )
+
+
+class Zeros(Counting):
+    def draw(self, n, generator):
+        batch = super().draw(n, generator)
+        return wb.Batch(batch.tokens.where(batch.tokens > 1, 1 - batch.tokens), batch.targets)
+
+
+class Capped(Counting):
+    def draw(self, n, generator):
+        batch = super().draw(n, generator)
+        return wb.Batch(batch.tokens, batch.targets.clamp(max=12))
+
+
+class FewerRegions(Counting):
+    def draw(self, n, generator):
+        return Counting(**dict(self) | {"regions": 2}).draw(n, generator)
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause"),
+    [
+        (Zeros, "Zeros changes the right answers"),
+        (Capped, "Capped changes"),
+        (FewerRegions, "FewerRegions's inputs are not"),
+    ],
+)
+def test_a_subclass_with_other_answers_gets_the_general_diagnosis(task, kind, cause):
+    model, changed = construct(task), kind(length=task.length)
+    diagnosis = wb.diagnose(model, changed, effort=0.1)
+    assert (type(diagnosis), diagnosis.mechanism) == (wb.Diagnosis, "undetermined")
+    assert diagnosis.refusal.startswith(cause)
+    assert diagnosis.accuracy == pytest.approx(wb.accuracy(model, changed), abs=0.04)
+
+
+def test_a_subclasses_own_shifts_are_forecast_where_the_formula_covers_them(task):
+    class Mine(Counting):
+        def shifts(self):
+            return {"two": self.vary(regions=2), "zeros": Zeros(length=self.length)}
+
+    diagnosis = wb.diagnose(construct(task, "]"), Mine(length=task.length), effort=0.2)
+    two, zeros = diagnosis.shifts.itertuples()
+    assert two.forecast == pytest.approx(two.measured, abs=0.06) and two.measured < 0.5
+    assert math.isnan(zeros.forecast) and zeros.measured < 0.5
+    assert "changes the right answers" in diagnosis.forecasts["zeros"].reason

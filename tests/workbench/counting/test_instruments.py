@@ -4,10 +4,12 @@ import torch
 import workbench as wb
 from workbench import counting
 from workbench.counting import Counting, construct
+from workbench.counting.encoder_output import encode
 from workbench.counting.instruments.regions import move_region_code
-from workbench.counting.reading import memory_site, record, regions_of_ones
+from workbench.counting.task import regions_of_ones
 from workbench.models.affine import concat
 from workbench.models.builder import Builder
+from workbench.subject import Subject
 
 
 @pytest.mark.parametrize("planted", ["BoS", "[", "]", "0"])
@@ -51,10 +53,11 @@ def test_counts_follow_a_planted_region_code(task):
 
 
 def test_the_move_and_its_control_are_of_equal_size_and_made_on_unfitted_sequences(task):
-    model, tokens, seen = construct(task), task.vary(density=1).sample(64, device="cpu").tokens, []
-    memory = record(model, tokens, memory_site(model))
+    model, batch, seen = construct(task), task.vary(density=1).sample(64, device="cpu"), []
+    subject = Subject.of(model, task)
+    memory = encode(subject, batch)
     model.decoder.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].cpu()))
-    move_region_code(model, task, memory, regions_of_ones(tokens), seed=0)
+    move_region_code(subject, memory, regions_of_ones(batch.tokens), seed=0)
     before, moved, random = seen
     assert torch.equal(before, memory[32:])
     sizes = [(edited - before).norm(dim=(1, 2)) for edited in (moved, random)]
@@ -124,14 +127,16 @@ def test_the_shipped_cross_attention_model_counts_by_region_code(linear):
 
 
 def test_instruments_refuse_what_they_cannot_read(task, untrained):
-    plain = wb.TransformerConfig(n_layers=1, d_model=8, n_heads=1, d_vocab=5, n_ctx=41).build()
+    plain = construct(task.replace(answers_at="brackets"))
     broken = construct(task)
     broken.decoder.W_E.data[0, 0] = torch.nan
     single = Counting(length=10, regions=1)
     for call, cause in [
-        (lambda: counting.bias_tokens(plain, task), "need an EncoderDecoder"),
+        (lambda: counting.region_code(plain, task), "needs an EncoderDecoder"),
+        (lambda: counting.role_values(plain, task), "needs an EncoderDecoder"),
+        (lambda: counting.two_shapes(plain, task), "needs an EncoderDecoder"),
         (lambda: counting.bias_tokens(untrained, Counting(length=40, bos=False)), "5 token types"),
-        (lambda: counting.bias_tokens(untrained, Counting(length=40, regions=3)), "4 regions"),
+        (lambda: counting.bias_tokens(untrained, Counting(length=40, regions=3)), "do not line up"),
         (lambda: counting.bias_tokens(untrained, task.vary(length=5000)), "up to 4096"),
         (lambda: counting.bias_tokens(broken, task), "NaN"),
         (lambda: counting.two_shapes(untrained, task), "no MLP"),

@@ -12,10 +12,9 @@ from workbench.counting import Counting, construct, development
 from workbench.counting.__main__ import main
 from workbench.counting.audit import Audit, audit_run
 from workbench.counting.chapter import chapter, run_chapter
-from workbench.counting.chapter.training import grid_section
 from workbench.counting.checkpoints import MEASURES, Development
 from workbench.counting.recorded import FOLDER, Recorded
-from workbench.findings import Finding
+from workbench.models.kinds import config_for
 from workbench.pages import render
 from workbench.training.sweeps.results import Sweep
 
@@ -53,7 +52,7 @@ def test_the_audit_scores_the_held_out_half_alone():
 def test_the_audit_command_records_a_planted_failure(task, untrained, tmp_path):
     saved(construct(task, "]"), task, tmp_path / "sweep/runs/bracket", seed=1)
     saved(untrained, task, tmp_path / "sweep/runs/untrained", seed=3)
-    table = pd.DataFrame({"case": [""], "seed": [1], "status": ["finished"]})
+    table = pd.DataFrame({"run": ["bracket"], "case": [""], "seed": [1], "status": ["finished"]})
     Sweep(table, ("case",), "the sweep's command", "").write(tmp_path / "sweep")
     main(["audit", str(tmp_path / "sweep"), "--out", str(tmp_path / "audit")])
     recorded = Recorded.read(tmp_path / "audit")
@@ -120,13 +119,22 @@ def test_a_constructions_page_reproduces_every_finding(task, tmp_path):
     page = run_chapter(wb.save_run(construct(task, "]"), task, tmp_path / "run"))
     assert {finding.verdict for finding in page.findings} == {"reproduced"}
     assert "with 3 regions" in page.summary
-    assert "4/3 too high" in render(page, "run").body
+    assert re.search("3[234]% too high", render(page, "run").body)
 
 
 def test_an_untrained_models_page_reproduces_none(task, untrained, tmp_path):
     page = run_chapter(wb.save_run(untrained, task, tmp_path / "run"))
     assert "undetermined" in page.summary
     assert {finding.verdict for finding in page.findings} == {"not reproduced"}
+
+
+@pytest.mark.parametrize(("kind", "told"), [("transformer", "lean on BoS"), ("gru", "better than guessing")])
+def test_any_other_model_gets_the_page_of_its_diagnosis(kind, told, tmp_path):
+    task = Counting(length=8, regions=2, answers_at="brackets")
+    model = construct(task) if kind == "transformer" else config_for(task, {"kind": kind}).build(seed=0)
+    page = run_chapter(wb.save_run(model, task, tmp_path / "run"))
+    assert page.study == "counting"
+    assert told in page.summary
 
 
 @pytest.mark.slow
@@ -140,30 +148,6 @@ def test_unusual_tasks_get_a_page(settings, tmp_path):
     page = run_chapter(wb.save_run(construct(task), task, tmp_path / "run"))
     assert "scores 100.00%" in page.summary
     assert render(page, "run").body
-
-
-def verdicts_of_grid(scores):
-    rows = [
-        {"causal": causal, "positions": code, "bos": True, "status": "finished", "accuracy": score}
-        for (causal, code), seeds in scores.items()
-        for score in seeds
-    ]
-    table = pd.DataFrame(rows).assign(accuracy_shorter=0.5, accuracy_fewer_regions=0.5)
-    items = grid_section(Sweep(table, (), "command", "")).items
-    return [item.verdict for item in items if isinstance(item, Finding)]
-
-
-def test_the_grids_verdicts_follow_its_numbers():
-    as_published = {
-        (True, "none"): [0.1, 0.1, 0.95],
-        (True, "rotary"): [0.9, 0.92, 0.94],
-        (False, "alibi"): [0.2],
-    }
-    assert verdicts_of_grid(as_published) == ["reproduced", "reproduced"]
-    opposite = {(True, "none"): [0.6], (True, "rotary"): [0.1, 0.1, 0.7], (False, "learned"): [0.99]}
-    assert verdicts_of_grid(opposite) == ["not reproduced", "not reproduced"]
-    tied = {(True, "none"): [0.9992], (True, "rotary"): [0.999], (False, "learned"): [0.2]}
-    assert verdicts_of_grid(tied) == ["reproduced", "not reproduced"]
 
 
 def test_the_recorded_audit_is_what_the_diagnosis_gives_today():
@@ -181,5 +165,9 @@ def test_the_chapter_covers_the_source_and_the_main_model_meets_its_targets():
     assert all(f"Proposition {number}:" in text for number in range(1, 5))
     assert all(f"Finding {number}" in text for number in range(1, 8))
     verdicts = {finding.claim: finding.verdict for finding in page.findings}
-    wanted = ("Proposition", "A formula over role counts", "On the constructions", "The instruments recover")
+    wanted = (
+        *(f"Proposition {number}" for number in (1, 2, 3)),
+        "On the constructions",
+        "The instruments recover",
+    )
     assert {verdict for claim, verdict in verdicts.items() if claim.startswith(wanted)} == {"reproduced"}

@@ -8,11 +8,12 @@ from plotly.subplots import make_subplots
 
 from probes import theme
 from workbench.counting.audit import HELD_OUT, LEAST_ACCURACY, Audit
-from workbench.counting.diagnosis import Diagnosis, diagnose
+from workbench.counting.chapter import claims
+from workbench.counting.diagnosis import Diagnosis, examine_encoder_decoder
 from workbench.counting.diagnosis.wording import region_lines
-from workbench.counting.reading import model_and_task
 from workbench.counting.recorded import Recorded
-from workbench.findings import Check, Figure, Finding, Listing, Section, Table
+from workbench.counting.requirements import counting_subject
+from workbench.findings import Figure, Listing, Section, Table
 from workbench.training.runs import Run
 
 _AGREEMENTS = {
@@ -28,30 +29,23 @@ def forecast_section(diagnosis: Diagnosis, verified: pd.DataFrame) -> Section:
     opening = (
         "If the account above is complete, counting tokens is enough to know the model's answer. A role is a "
         "token type between two given delimiters. We give each role a weight and a value, then count the "
-        "roles in a new input and apply the model's read-out. Weights and values drift as the bits dilute "
-        "the delimiters; we measure how on in-distribution sequences, by scaling the encoder's attention on "
-        "the bits."
+        "roles in a new input and apply the model's read-out. Weights and values change, or drift, as the "
+        "bits dilute the delimiters; we measure how on in-distribution sequences, by scaling the encoder's "
+        "attention on the bits."
     )
     faithful = (
         f"On fresh in-distribution sequences the formula gives the model's own answer {fit.formula:.1%} of "
         f"the time, or {fit.without_drift:.1%} without drift. Giving the true count scores "
         f"{fit.true_count:.1%}."
     )
-    if diagnosis.doubt:
+    if diagnosis.doubt or verified.empty:
         return Section("No forecast", (opening, faithful, diagnosis.summary()))
     rows = verified.set_index("shift")
     agreements = _agreements(rows)
     agreements.insert(0, "shift", [diagnosis.forecasts[name].setting for name in rows.index])
-    checks = [Check("Mean error of the forecasts", (rows.forecast - rows.measured).abs().mean(), "≤", 0.05)]
-    for name in rows.index.intersection(["fewer_regions", "longer"]):
-        row, setting = rows.loc[name], diagnosis.forecasts[name].setting
-        checks.append(
-            Check(f"Agreement with {setting} (true count: {row.measured:.1%})", row.agreement, "≥", 0.85)
-        )
-        if row.wrong:
-            checks.append(
-                Check(f"Wrong answers matched with {setting} (true count: 0%)", row.wrong_matched, "≥", 0.6)
-            )
+    errors = rows.assign(
+        error=(rows.forecast - rows.measured).abs(), baseline_error=(fit.true_count - rows.measured).abs()
+    )
     return Section(
         "A formula that predicts the mistakes",
         (
@@ -61,18 +55,16 @@ def forecast_section(diagnosis: Diagnosis, verified: pd.DataFrame) -> Section:
             Table("forecasts", _reasons(diagnosis), "Each forecast, with the reason that the formula gives."),
             Figure(
                 "forecast-and-measured",
-                _forecast_figure(diagnosis, rows),
-                verified,
+                diagnosis.results["shifts"].plot(),
+                diagnosis.shifts,
                 "The forecasts were made first. The model was then run on other sequences.",
             ),
             Table(
-                "agreement", agreements, "Answer by answer. Giving the true count matches no wrong answer."
+                "agreement",
+                agreements,
+                "Answer by answer, on a further sample. Giving the true count matches no wrong answer.",
             ),
-            Finding(
-                "A formula over role counts predicts this model's mistakes under a shift.",
-                tuple(checks),
-                ours=True,
-            ),
+            claims.mistakes_are_predicted("this model", errors),
         ),
     )
 
@@ -91,18 +83,8 @@ def _reasons(diagnosis: Diagnosis) -> pd.DataFrame:
     return pd.DataFrame({"shift": table.setting, "forecast": accuracy, "reason": table.reason})
 
 
-def _forecast_figure(diagnosis: Diagnosis, rows: pd.DataFrame) -> go.Figure:
-    settings, figure = [diagnosis.forecasts[name].setting for name in rows.index], go.Figure()
-    figure.add_bar(x=settings, y=rows.forecast, name="forecast", marker_color=theme.colour("forecast"))
-    figure.add_bar(x=settings, y=rows.measured, name="measured", marker_color=theme.colour("model"))
-    theme.reference_line(figure, diagnosis.faithfulness.true_count, "in distribution")
-    error = 100 * (rows.forecast - rows.measured).abs().max()
-    title = f"Every forecast is within {error:.1f} points of the measured accuracy"
-    return theme.style(figure.update_yaxes(tickformat=".0%", range=[0, 1.08]), title, "shift", "accuracy")
-
-
 def side_by_side_section(runs: Sequence[Run], audit: Audit) -> Section:
-    diagnoses = {run.name: diagnose(*model_and_task(run)) for run in runs}
+    diagnoses = {run.name: examine_encoder_decoder(counting_subject(run.model, run.task)) for run in runs}
     table = pd.concat([diagnoses[run.name].verify(run.model).assign(model=run.name) for run in runs])
     usual = pd.Series({name: one.faithfulness.true_count for name, one in diagnoses.items()})
     origins = [
@@ -110,12 +92,6 @@ def side_by_side_section(runs: Sequence[Run], audit: Audit) -> Section:
         for run in runs
     ]
     audited = audit.table.dropna(subset="measured")
-
-    def link(bias: str, shift: str, label: str) -> Check:
-        rows = audited[audited["shift"] == shift]
-        correlation = rows[f"bias_share_{bias}"].corr(rows.accuracy - rows.measured, method="spearman")
-        return Check(f"Rank correlation of {label}", correlation, "≥", 0.5, ".2f")
-
     return Section(
         "Equal accuracy, different failures",
         (
@@ -145,18 +121,7 @@ def side_by_side_section(runs: Sequence[Run], audit: Audit) -> Section:
             ),
             "Three models that were picked to differ cannot test the link, so we test it on the "
             f"{audited.run.nunique()} models that the audit below diagnoses.",
-            Finding(
-                "Finding 6: out-of-distribution generalisation is directly linked to which tokens serve as "
-                "the bias.",
-                (
-                    link("zeros", "shorter", "the bias on `0` with the loss on shorter inputs"),
-                    link(
-                        "brackets", "fewer_regions", "the bias on brackets with the loss with three regions"
-                    ),
-                ),
-                published="A BoS bias survives both shifts, a `]` bias fails with three regions, "
-                "and a `0` bias at another length.",
-            ),
+            claims.bias_decides_failures(audited),
         ),
     )
 
@@ -217,7 +182,6 @@ def audit_section(recorded: Recorded) -> Section:
     models, scores = audit.models, audit.by_shift
     held_out, weak = models[models.half == HELD_OUT], models.accuracy < LEAST_ACCURACY
     table, rows = _agreements(scores), audit.held_out
-    main = scores.loc[["fewer_regions", "shorter", "longer"]].mean()
     worst = rows.loc[(rows.forecast - rows.measured).abs().idxmax()]
     table.insert(0, "models", scores.models)
     table.insert(0, "shift", scores.index.str.replace("_", " "))
@@ -228,7 +192,8 @@ def audit_section(recorded: Recorded) -> Section:
             f"decoder. The method was fixed without a look at the {len(held_out)} with odd seeds, and is "
             f"scored on those. Only models under {LEAST_ACCURACY:.0%} in distribution are left out: "
             f"{weak.sum()} in all, and {weak[held_out.index].sum()} of the held-out ones. Under some shift "
-            f"{audit.failing} held-out models lose 20 points. Learned positions cannot read a longer input.",
+            f"{audit.failing} held-out models lose 20 points, and {audit.undetermined:.0%} are "
+            "left undetermined. Learned positions cannot read a longer input.",
             Figure(
                 "audit",
                 audit.plot(),
@@ -245,31 +210,6 @@ def audit_section(recorded: Recorded) -> Section:
                 "Held-out models, answer by answer. The last column pools their wrong answers.",
                 recorded.command,
             ),
-            Finding(
-                "On models that the method was not developed on, it predicts the answers and the accuracy "
-                "under a shift.",
-                (
-                    Check(
-                        f"Agreement: three regions, shorter and longer (true count: {main.measured:.1%})",
-                        main.agreement,
-                        "≥",
-                        0.9,
-                    ),
-                    Check(
-                        "Wrong answers matched with three regions (true count: 0%)",
-                        scores.wrong_matched["fewer_regions"],
-                        "≥",
-                        0.8,
-                    ),
-                    Check(
-                        f"Mean error of the forecast (baseline: {scores.baseline_error.mean():.1%})",
-                        scores.error.mean(),
-                        "≤",
-                        0.05,
-                    ),
-                    Check("Held-out models left undetermined", audit.undetermined, "≤", 0.25, ".0%"),
-                ),
-                ours=True,
-            ),
+            claims.mistakes_are_predicted("models that the method was not developed on", scores),
         ),
     )

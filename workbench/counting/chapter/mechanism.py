@@ -1,32 +1,23 @@
 """The sections that take one model apart. They serve the shipped model and a user's own alike."""
 
+from typing import cast
+
 import pandas as pd
 
+from workbench.counting.chapter import claims
 from workbench.counting.instruments.attention import AttentionProfile, SequenceAttention
 from workbench.counting.instruments.bias import BiasTokens
 from workbench.counting.instruments.regions import RegionCode
 from workbench.counting.instruments.values import is_cross_attention_only, role_values, two_shapes
-from workbench.counting.reading import model_and_task
-from workbench.findings import Check, Figure, Finding, Section
+from workbench.counting.task import Counting
+from workbench.diagnosis import Diagnosis
+from workbench.findings import Figure, Section
+from workbench.subject import Subject
 from workbench.training.runs import Run
 
 
 def encoder_section(code: RegionCode, attention: AttentionProfile) -> Section:
     controls, probe = code.probe.controls, code.probe.accuracy
-    # An untrained model passes the probe, and treats the brackets alike by ignoring both. Neither may count.
-    preference = Check(
-        "Attention on a delimiter ÷ on a bit", min(attention.delimiter_preference, 1e6), "≥", 3, ".3g"
-    )
-    checks = [
-        Check(
-            "Counts that follow a moved code, less a random edit's", code.followed - code.control, "≥", 0.8
-        ),
-        preference,
-    ]
-    if preference.passed:
-        checks.append(
-            Check("On one kind of bracket ÷ on the other", attention.delimiter_imbalance, "≤", 2, ".2f")
-        )
     return Section(
         "The encoder's region code",
         (
@@ -67,18 +58,14 @@ def encoder_section(code: RegionCode, attention: AttentionProfile) -> Section:
                 "The first layer's attention from the ones of each region. Up to a 1 in region r there are "
                 "r opening and r − 1 closing brackets, so their mix names the region.",
             ),
-            Finding(
-                "Finding 3: the encoder captures the regional contextual position, by attending to the "
-                "earlier delimiters equally.",
-                tuple(checks),
+            claims.encoder_finds_regions(
+                code.followed, code.control, attention.delimiter_preference, attention.delimiter_imbalance
             ),
         ),
     )
 
 
 def decoder_section(attention: AttentionProfile, example: SequenceAttention, bias: BiasTokens) -> Section:
-    regions = bias.by_region
-    ranked = bias.table.sort_values("share").groupby("region").last()
     leaning = bias.in_words()
     return Section(
         "The decoder's focus and its bias tokens",
@@ -93,19 +80,7 @@ def decoder_section(attention: AttentionProfile, example: SequenceAttention, bia
             Figure(
                 "decoder-attention", attention.plot(), attention.decoder, "Mean attention of each prompt."
             ),
-            Finding(
-                "Finding 4: among the 1-tokens, the decoder attends only to those of the relevant region.",
-                (
-                    Check("Share of the attention on ones that is in the region", attention.focus, "≥", 0.9),
-                    Check(
-                        "That share over uniform attention's",
-                        attention.focus / attention.uniform_focus,
-                        "≥",
-                        3,
-                        ".1f",
-                    ),
-                ),
-            ),
+            claims.decoder_focuses(attention.focus, attention.uniform_focus),
             "Attention on the counted ones alone would lose the count, since softmax divides by it. "
             f"Something else must share the attention, and we call it the bias. Here {leaning}.",
             Figure(
@@ -116,32 +91,14 @@ def decoder_section(attention: AttentionProfile, example: SequenceAttention, bia
                 "when the decoder cannot see a token type. A bias token has a share of 10% or more, and "
                 "costs 20 points or more when hidden.",
             ),
-            Finding(
-                "Finding 5 (unnumbered in the source): the decoder also attends to a bias token, without "
-                "which the count would cancel in the softmax.",
-                (
-                    Check(
-                        "Regions with a confirmed bias token",
-                        sum(map(bool, regions.values())),
-                        "≥",
-                        len(regions),
-                        ".0f",
-                    ),
-                    Check(
-                        "Accuracy lost by hiding each region's largest",
-                        (ranked.accuracy - ranked.accuracy_hidden).mean(),
-                        "≥",
-                        0.5,
-                    ),
-                ),
-            ),
+            claims.bias_is_needed(bias.table),
         ),
     )
 
 
 def values_section(run: Run) -> Section:
     """The two shapes of a cross-attention-only decoder; for any other, the sum over roles."""
-    (model, task), name = model_and_task(run), run.name
+    model, task, name = run.model, cast(Counting, run.task), run.name
     if not is_cross_attention_only(model):
         values = role_values(model, task, 64)
         plot = values.plot(query=0)
@@ -155,6 +112,8 @@ def values_section(run: Run) -> Section:
             ),
         )
     shapes = two_shapes(model, task, 2048)
+    scores = Diagnosis(subject=Subject.of(model, task)).results["accuracy"]
+    lead = scores.accuracy - scores.guess
     by_region = ", ".join(f"{agreement:.0%}" for agreement in shapes.fit.agreement)
     return Section(
         "The output as two learned shapes",
@@ -171,14 +130,7 @@ def values_section(run: Run) -> Section:
                 "The softmax of the two shapes, and the model's mean output on held-out sequences with n "
                 f"ones in the region. This is the region that fits best; agreement by region is {by_region}.",
             ),
-            Finding(
-                "Finding 7: the output is n times the value of a 1 plus the value of the bias, which peaks "
-                "at n.",
-                (
-                    Check("Two shapes peak at n", shapes.fit.peak_at_count.mean(), "≥", 0.9),
-                    Check("They give the model's answer", shapes.fit.agreement.mean(), "≥", 0.9),
-                ),
-            ),
+            claims.output_is_two_shapes(shapes.fit.peak_at_count.mean(), shapes.fit.agreement.mean(), lead),
             Figure(
                 "widening",
                 shapes.plot_widths(),
@@ -186,13 +138,6 @@ def values_section(run: Run) -> Section:
                 "The ones' share of the attention is "
                 "n·ρ / (n·ρ + 1), so neighbouring counts crowd together as n grows.",
             ),
-            Finding(
-                "Bonus finding: the output distribution widens as the count grows.",
-                (
-                    Check(
-                        "Width over the top third of counts ÷ bottom third", shapes.widening, "≥", 1.5, ".1f"
-                    ),
-                ),
-            ),
+            claims.output_widens(shapes.widening, lead),
         ),
     )

@@ -1,16 +1,18 @@
 """The sections on the propositions, and on testing the instruments where the answer is known."""
 
+from typing import cast
+
 import pandas as pd
 import plotly.graph_objects as go
 
 from probes import theme
 from workbench.counting import propositions
+from workbench.counting.chapter import claims
 from workbench.counting.construction import construct
 from workbench.counting.diagnosis import diagnose
 from workbench.counting.instruments.regions import region_code
-from workbench.counting.reading import model_and_task
 from workbench.counting.task import Counting
-from workbench.findings import Check, Figure, Finding, Section, Table
+from workbench.findings import Figure, Section, Table
 from workbench.models.kinds import config_for
 from workbench.task import accuracy
 from workbench.training.runs import Run
@@ -31,13 +33,15 @@ def ground_truth_section() -> Section:
                 "region probe": f"{code.probe.accuracy:.1%}",
                 "counts follow the code": f"{code.followed:.1%}",
                 "planted": planted or "none",
-                "bias token found": diagnosis.bias.dominant or "none",
+                "bias token found": " ".join(
+                    diagnosis.bias.table.token[diagnosis.bias.table.is_bias].unique()
+                )
+                or "none",
                 "mechanism": "undetermined" if diagnosis.doubt else "found",
             }
         )
     table = pd.DataFrame(rows)
-    found = table.planted == table["bias token found"]
-    exact, shifted = construct(paper), pd.concat(verified)
+    exact = construct(paper)
     return Section(
         "Ground truth: the same algorithm, set by hand",
         (
@@ -46,76 +50,29 @@ def ground_truth_section() -> Section:
             "into a one-hot code. The decoder attends to the region's n ones and to bias tokens of our "
             "choice, which then hold 1/(n + 1) of the attention. A `0` bias can only be approximate, "
             "because the number of zeros varies.",
-            Finding(
-                "Proposition 1: given the regional contextual position, one more layer solves the task.",
-                (
-                    Check(
-                        "Constructed decoder on true regions, length 512",
-                        propositions.solves_given_regions(paper),
-                        "≥",
-                        1,
-                    ),
-                    Check("Whole construction, length 512", accuracy(exact, paper, 256), "≥", 1),
-                    Check(
-                        "The same weights at length 2,000, three regions",
-                        accuracy(exact, paper.vary(length=2000, regions=3, density=0.25), 32),
-                        "≥",
-                        1,
-                    ),
-                ),
+            claims.regions_suffice(
+                propositions.solves_given_regions(paper),
+                accuracy(exact, paper, 256),
+                accuracy(exact, paper.vary(length=2000, regions=3, density=0.25), 32),
             ),
-            Finding(
-                "Proposition 2: one causal layer with no position code can infer the regional contextual "
-                "position.",
-                (
-                    Check(
-                        "Largest error of the constructed code, length 512",
-                        propositions.region_code_error(paper),
-                        "≤",
-                        1e-9,
-                        ".0e",
-                    ),
-                ),
-            ),
+            claims.one_layer_finds_regions(propositions.region_code_error(paper)),
             Table(
                 "ground-truth",
                 table.drop(columns="planted"),
                 "The instruments on four constructions and an untrained model, at length 64.",
             ),
-            Finding(
-                "The instruments recover every planted bias token, and find none in an untrained model.",
-                (
-                    Check("Planted tokens recovered", found[:-1].mean(), "≥", 1, ".0%"),
-                    Check("Found in the untrained model", float(not found.iloc[-1]), "≤", 0, ".0f"),
-                ),
-                ours=True,
-            ),
-            Finding(
-                "On the constructions, the formula gives the model's answer every time, under every shift.",
-                (
-                    Check(
-                        f"Lowest agreement (true count: {shifted.measured.min():.1%})",
-                        shifted.agreement.min(),
-                        "≥",
-                        1,
-                        ".2%",
-                    ),
-                ),
-                ours=True,
-            ),
+            claims.instruments_recover(table.planted == table["bias token found"]),
+            claims.formula_is_exact(pd.concat(verified)),
         ),
     )
 
 
 def bidirectional_section(run: Run) -> Section:
     """Propositions 3 and 4. `run` is a causal model with no position code."""
-    masked, task = model_and_task(run)
+    masked, task = run.model, cast(Counting, run.task)
     unmasked = masked.cfg.replace(causal=False).build(weights=masked.state_dict())
     causal, blind = (propositions.under_shuffling(model, task) for model in (masked, unmasked))
-    errors = pd.concat([propositions.causal_imitation(length) for length in (16, 32, 64)], ignore_index=True)
-    needed = errors[errors.score_error < 1e-9].groupby("length").width.min()
-    longest = errors[errors.length == needed.index[-1]]
-    rough = longest.width[longest.pattern_error < 0.15].min()
+    errors = pd.concat([propositions.causal_imitation(length) for length in (32, 64, 128)], ignore_index=True)
     return Section(
         "Why the causal mask matters",
         (
@@ -123,50 +80,29 @@ def bidirectional_section(run: Run) -> Section:
             f"{blind['counts_changed']:.0%} of the true counts. With its mask the model changes "
             f"{causal['answers_changed']:.0%} of its answers, and without it {blind['answers_changed']:.0%}: "
             "it sees only how many tokens there are of each type, and no training could change that.",
-            Finding(
-                "Proposition 3: a bidirectional transformer with no position code cannot solve the task.",
-                (
-                    Check(
-                        "Largest change in any output probability under a shuffle",
-                        blind["largest_probability_change"],
-                        "≤",
-                        1e-3,
-                        ".0e",
-                    ),
-                ),
-            ),
-            "Absolute positions could imitate the mask, but scores made from codes of width d have rank d at "
-            "most. The best such imitation of the mask's scores is exact only from one less than the "
-            "length, since softmax ignores a constant. A rough one is cheaper: at length "
-            f"{needed.index[-1]}, width {rough} misplaces under 15% of the attention.",
+            claims.order_is_invisible(causal, blind),
+            "Absolute positions could imitate the mask. Scores made from codes of width d have rank d at "
+            "most, so an exact imitation takes a width of one less than the length. That is algebra, and "
+            "needs no experiment. We test whether it limits a model, by fitting codes of each width to "
+            "causal attention.",
             Figure(
                 "causal-imitation",
-                _imitation_figure(errors, needed),
+                _imitation_figure(errors),
                 errors,
-                "The truncated SVD of the row-centred mask, which is the best imitation of its scores at "
-                "each rank. Dotted: the total variation of that imitation's attention from uniform "
-                "attention on the past, at the best temperature. Other scores of the same rank may give "
-                "closer attention.",
+                "A query and a key are fitted for each position, to give uniform attention on the past. "
+                "The error is the total variation from that. A better optimiser could only lower it.",
             ),
-            Finding(
-                "Proposition 4: to imitate causal attention with absolute positions takes a width as large "
-                "as the length.",
-                tuple(
-                    Check(f"Least width that is exact at length {length}", width, "≥", length - 1, ".0f")
-                    for length, width in needed.items()
-                ),
-            ),
+            claims.imitation_needs_width(errors),
         ),
     )
 
 
-def _imitation_figure(errors: pd.DataFrame, needed: pd.Series) -> go.Figure:
+def _imitation_figure(errors: pd.DataFrame) -> go.Figure:
     figure = go.Figure()
     for colour, (length, rows) in zip(theme.PALETTE, errors.groupby("length"), strict=False):
-        for column, name, dash in (("score_error", "scores", "solid"), ("pattern_error", "attention", "dot")):
-            line = {"color": colour, "dash": dash}
-            figure.add_scatter(
-                x=rows.width, y=rows[column], name=f"{name}, length {length}", mode="lines", line=line
-            )
-    title = f"Imitating a causal mask of length {needed.index[-1]} exactly takes a width of {needed.iloc[-1]}"
-    return theme.style(figure.update_yaxes(tickformat=".0%"), title, "width of the position code", "error")
+        figure.add_scatter(x=rows.width, y=rows.pattern_error, name=f"length {length}", line_color=colour)
+    theme.reference_line(figure, claims.MISPLACED, "close enough")
+    narrow = rows[rows.width <= length / 8].iloc[-1]
+    title = f"At length {length}, a width of {narrow.width:.0f} misplaces {narrow.pattern_error:.0%}"
+    figure.update_xaxes(type="log", tickvals=rows.width).update_yaxes(tickformat=".0%")
+    return theme.style(figure, title, "width of the position code", "attention misplaced")

@@ -5,11 +5,11 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from probes import theme
+from workbench.counting.chapter import claims
 from workbench.counting.checkpoints import Development
-from workbench.counting.diagnosis.forecast import standard_shifts
 from workbench.counting.recorded import Recorded
 from workbench.counting.task import Counting
-from workbench.findings import Check, Figure, Finding, Section, Table
+from workbench.findings import Figure, Section, Table
 from workbench.training.sweeps.results import Sweep
 
 _SCORES = {
@@ -57,45 +57,11 @@ def grid_section(sweep: Sweep) -> Section:
                 "Accuracy in percent, as median / best over seeds.",
                 sweep.command,
             ),
-            _causal_finding(runs),
+            claims.causal_is_better(runs),
             f"At our length the median causal run scores {causal.accuracy.median():.1%}, which leaves little "
             "room for one position code to lead another.",
-            _position_finding(causal),
+            claims.no_positions_is_best(runs),
         ),
-    )
-
-
-def _causal_finding(runs: pd.DataFrame) -> Finding:
-    causal, bidirectional = runs.accuracy[runs.causal], runs.accuracy[~runs.causal]
-    return Finding(
-        "Finding 1: causal transformers far outperform bidirectional ones, which fail with any position "
-        "code.",
-        (
-            Check("Best causal run", causal.max(), "≥", 0.9),
-            Check(
-                "Median causal run less the median bidirectional one",
-                causal.median() - bidirectional.median(),
-                "≥",
-                0.2,
-            ),
-            Check("Best bidirectional run", bidirectional.max(), "≤", 0.5),
-        ),
-        published="At best 95% causal and 24% bidirectional, at length 512 with a cross-attention-only "
-        "decoder and an unpublished sampler.",
-    )
-
-
-def _position_finding(causal: pd.DataFrame) -> Finding:
-    best, median = (causal.groupby("positions").accuracy.agg(how) for how in ("max", "median"))
-    lead, steadier = best["none"] - best.drop("none").max(), median["rotary"] - median["none"]
-    return Finding(
-        "Finding 2: NoPE gives the best model, but rotary trains more consistently.",
-        (
-            # A lead of a few answers in thousands is sampling noise.
-            Check("Best NoPE run less the best with a code", lead, "≥", 0.005, ".2%"),
-            Check("Median rotary run less the median NoPE one", steadier, "≥", 0.05, ".2%"),
-        ),
-        published="Medians of 10% for NoPE, and 31% and 92% for rotary with and without BoS.",
     )
 
 
@@ -148,8 +114,8 @@ def _grid_figure(runs: pd.DataFrame) -> go.Figure:
                 **look,
             )
     task = Counting(length=64)
-    for number, changes in enumerate([{}, standard_shifts(task)["shorter"], {"regions": 3}], 1):
-        counts = task.vary(**changes).sample(2000, device="cpu").targets
+    for number, shifted in enumerate([task, task.shifts()["shorter"], task.shifts()["fewer_regions"]], 1):
+        counts = shifted.sample(2000, device="cpu").targets
         counts = counts[counts >= 0]
         line = {"dash": "dash", "color": theme.GREY, "width": 1}
         figure.add_vline(float(counts.bincount().max() / len(counts)), line=line, row=1, col=number)

@@ -1,40 +1,59 @@
 """Name a counting model's mechanism, and forecast its failures from it."""
 
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
+from workbench.counting.counting_heads import CountingHeads
+from workbench.counting.diagnosis.decoder_only import DecoderOnlyDiagnosis, examine_decoder_only
 from workbench.counting.diagnosis.fitting import fit_formulas
-from workbench.counting.diagnosis.forecast import FIT_SEED, SCORE_SEED, Outcome, shift_sample
-from workbench.counting.diagnosis.result import UNDETERMINED, Diagnosis, Faithfulness
-from workbench.counting.instruments.bias import BiasTokens, bias_tokens
-from workbench.counting.reading import checked, share
+from workbench.counting.diagnosis.forecast import FIT_SEED, SCORE_SEED, Outcome
+from workbench.counting.diagnosis.result import Diagnosis, Faithfulness
+from workbench.counting.instruments.bias import BiasTokens, find_bias_tokens
+from workbench.counting.requirements import counting_subject, readable
+from workbench.counting.samples import draw, share, shift_sample
 from workbench.counting.task import Counting
-from workbench.errors import InputError
+from workbench.diagnosis import UNDETERMINED
+from workbench.errors import InputError, Unsupported
 from workbench.models.encoder_decoder import EncoderDecoder
-from workbench.task import answers
+from workbench.subject import Subject
 
 __all__ = ["Diagnosis", "diagnose", "measure"]
 
 LEAST_FAITHFULNESS = 0.9
 
 
-def diagnose(model: nn.Module, task: Counting) -> Diagnosis:
-    """Diagnose a model from its weights and from samples of `task`. It is run on nothing else.
+def diagnose(model: nn.Module, task: Counting) -> Diagnosis | DecoderOnlyDiagnosis:
+    """Diagnose a model from its weights and from samples of `task`. It is run on nothing else."""
+    return examine(counting_subject(model, task))
 
-    The mechanism is "undetermined" if the formula gives the model's answer less than 90% of the time, or
-    if ablation confirms no token that some region depends on.
-    """
-    model = checked(model, task)
-    formula, without_drift = fit_formulas(model, task, shift_sample(task, FIT_SEED).tokens)
-    batch = shift_sample(task, SCORE_SEED)
+
+def examine(subject: Subject[Counting]) -> Diagnosis | DecoderOnlyDiagnosis:
+    subject = readable(subject)
+    if isinstance(subject.model, EncoderDecoder):
+        return examine_encoder_decoder(subject)
+    try:
+        return examine_decoder_only(subject)
+    except InputError:
+        raise
+    except ValueError as refusal:
+        raise Unsupported(f"the model's attention cannot be edited ({refusal})") from None
+
+
+def examine_encoder_decoder(subject: Subject[Counting]) -> Diagnosis:
+    """The mechanism is "undetermined" if the formula is not faithful, or ablation does not bear it out."""
+    model, task = cast(EncoderDecoder, subject.model), subject.task
+    formula, without_drift = fit_formulas(subject, shift_sample(subject, task, FIT_SEED))
+    batch = shift_sample(subject, task, SCORE_SEED)
     trained, plain = (Outcome.of(one, task, batch) for one in (formula, without_drift))
-    real = answers(model, task, batch)[:, : task.regions]
+    real = subject.answers(batch)[:, : task.regions]
     fit = Faithfulness(*(share(guess == real) for guess in (trained.answers, plain.answers, trained.counts)))
-    bias = bias_tokens(model, task)
+    bias = find_bias_tokens(
+        CountingHeads.of(subject, draw(subject, max(64, round(512 * subject.effort)), FIT_SEED))
+    )
     doubt = _doubt(model, fit, bias, guessing=share(trained.counts == trained.counts.mode(0).values))
     mechanism = UNDETERMINED if doubt else _mechanism(bias)
-    return Diagnosis(mechanism, doubt, fit, bias, task, formula, without_drift, trained)
+    return Diagnosis(mechanism, doubt, fit, bias, task, formula, without_drift, trained, subject=subject)
 
 
 def _doubt(model: EncoderDecoder, fit: Faithfulness, bias: BiasTokens, guessing: float) -> str | None:
@@ -68,17 +87,12 @@ def _mechanism(bias: BiasTokens) -> str:
 def measure(model: nn.Module, task: Counting) -> dict[str, Any]:
     """Columns for a sweep's table. A model that the instruments cannot read gets none."""
     try:
-        checked(model, task)
+        subject = counting_subject(model, task)
     except InputError:
         return {}
-    diagnosis = diagnose(model, task)
-    columns = {
-        "determined": diagnosis.doubt is None,
-        "bias_token": diagnosis.bias.dominant,
-        "faithfulness": diagnosis.faithfulness.formula,
-    }
-    return columns | {f"forecast_{name}": one.accuracy for name, one in diagnosis.forecasts.items()}
-
-
-def examine(subject):  # type: ignore  # noqa
-    return diagnose(subject.model, subject.task)
+    diagnosis = examine(subject)
+    columns: dict[str, Any] = {"determined": diagnosis.doubt is None, "bias_token": diagnosis.bias.dominant}
+    if isinstance(diagnosis, Diagnosis):
+        columns["faithfulness"] = diagnosis.faithfulness.formula
+        columns |= {f"forecast_{name}": one.accuracy for name, one in diagnosis.forecasts.items()}
+    return columns

@@ -39,9 +39,9 @@ class ScoreTable:
     @property
     def variables(self) -> tuple[str, ...]:
         """What the drift depends on. Unless distance matters, a role fixes the mix of the other tokens."""
-        bits = ("the bits' share", "the ones' part of it")
+        bits = ("how much of the encoder's attention goes to `0` and `1`", "how much of that goes to `1`")
         if self.cfg.positions in ("rotary", "alibi"):
-            return (*bits, "the part of the rest on [", "that on ]")
+            return (*bits, "how much of the rest goes to `[`", "how much to `]`")
         return bits if self.cfg.positions == "none" and self.cfg.window is None else (*bits, "the position")
 
     def drift(

@@ -6,6 +6,7 @@ is what other counts would do to it. No sequence from outside the distribution i
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import torch
@@ -14,13 +15,17 @@ from scipy import sparse
 from torch import Tensor
 
 import probes
+from probes.hooks.running import evaluating
 from workbench.counting.diagnosis.drift import Grid, ScoreTable
 from workbench.counting.diagnosis.formula import TYPES, Formula, roles_of
-from workbench.counting.reading import ENCODER_SCORES, memory_site, record
+from workbench.counting.encoder_output import decode, encode
 from workbench.counting.task import ONE, ZERO, Counting
 from workbench.models.attention import project
 from workbench.models.encoder_decoder import Decoder, EncoderDecoder
+from workbench.subject import Subject
+from workbench.task import Batch
 
+ENCODER_SCORES = "encoder.blocks.0.attn.hook_attn_scores"
 SIZES = ((3, 3), (6, 4), (12, 7), (20, 11))
 # In logs: both kinds of bit are scaled by up to 1.8 either way, and their ratio by up to 3.
 _DILUTION, _IMBALANCE = 0.6, 0.55
@@ -45,22 +50,21 @@ class _Observed:
 
 
 @torch.no_grad()
-def fit_formulas(
-    model: EncoderDecoder, task: Counting, tokens: Int[Tensor, "batch pos"]
-) -> tuple[Formula, Formula]:
+def fit_formulas(subject: Subject[Counting], batch: Batch) -> tuple[Formula, Formula]:
     """The smallest formula that follows the model about as well as any, and the one without drift."""
+    model, task, tokens = cast(EncoderDecoder, subject.model), subject.task, batch.tokens
     weights = {name: weight.cpu().clone() for name, weight in model.state_dict().items()}
     decoder = model.cfg.replace(device="cpu", dtype="float64").build(weights=weights).decoder.eval()
-    table, generator = ScoreTable.of(model), torch.Generator().manual_seed(0)
+    table, generator = ScoreTable.of(model), torch.Generator().manual_seed(subject.seed)
     few, many = tokens[: len(tokens) // 8], tokens[len(tokens) // 8 :]
-    plain = _Observed(many, torch.ones(len(many), len(task.vocab)), record(model, many, memory_site(model)))
+    plain = _Observed(many, torch.ones(len(many), len(task.vocab)), encode(subject, batch[len(few) :]))
     choosing = _observe(model, few, generator)
-    real = model.decoder(choosing.memory.to(model.decoder.W_E.device)).cpu().double().softmax(-1)
+    real = decode(subject, choosing.memory).double().softmax(-1)
 
     def error(formula: Formula) -> float:
         """The mean total variation between the formula's output and the model's."""
-        difference = formula.mix(few, choosing.scaling).logits.softmax(-1) - real
-        return float(difference[:, : task.regions].abs().sum(-1).mean() / 2)
+        difference = formula.mix(few, choosing.scaling).logits[:, : task.regions].softmax(-1) - real
+        return float(difference.abs().sum(-1).mean() / 2)
 
     constant = next(_fit([(1, 1)], plain, table, decoder, task))
     errors = {constant: error(constant)}
@@ -81,12 +85,15 @@ def _observe(
     shifts[:, ZERO], shifts[:, ONE] = dilution + imbalance, dilution - imbalance
     shifts *= _REACH.get(model.cfg.positions, 1)
 
-    def encode(tokens: Tensor, shift: Tensor) -> Tensor:
-        with probes.edit(model, ENCODER_SCORES, lambda scores: scores.add_(shift[:, None, None].to(scores))):
+    def scaled(tokens: Tensor, shift: Tensor) -> Tensor:
+        with (
+            evaluating(model),
+            probes.edit(model, ENCODER_SCORES, lambda scores: scores.add_(shift[:, None, None].to(scores))),
+        ):
             return model.encoder(tokens).cpu()
 
     rows = max(1, _SCORES_AT_ONCE // tokens.shape[1] ** 2)
-    parts = map(encode, tokens.split(rows), shifts.gather(1, tokens).split(rows))
+    parts = map(scaled, tokens.split(rows), shifts.gather(1, tokens).split(rows))
     return _Observed(tokens, shifts.exp(), torch.cat(list(parts)))
 
 

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import Any
 
 import torch
@@ -11,32 +10,16 @@ from torch import Tensor
 
 from workbench.counting.diagnosis.formula import TYPES, Formula, Mix
 from workbench.counting.instruments.bias import BiasTokens, token_label
-from workbench.counting.reading import listed, share
+from workbench.counting.samples import share
 from workbench.counting.task import ONE, Counting
+from workbench.diagnosis.wording import listed
 from workbench.task import Batch
 
 NOTABLE_DROP = 0.05
 # The formula is fitted, scored, made to forecast and verified on four different samples.
 FIT_SEED, SCORE_SEED, FORECAST_SEED, VERIFY_SEED = 0, 1, 2, 100
-_TOKENS_PER_SHIFT = 2**19
 _RARE_QUANTILE = 0.995
 _LEAST_SCALING = 0.02
-
-
-def standard_shifts(task: Counting) -> dict[str, dict[str, Any]]:
-    """The `vary` arguments of each shift that the task allows. Length 512 gives the paper's 300."""
-    shifts: dict[str, dict[str, Any]] = {
-        "shorter": {"length": max(2 * task.regions, round(task.length * 300 / 512))},
-        "longer": {"length": task.length * 3 // 2},
-        "fewer_regions": {"regions": max(1, task.regions - 1)},
-        "sparse": {"density": round(0.6 * task.density, 4)},
-        "dense": {"density": round(1 - 0.6 * (1 - task.density), 4)},
-    }
-    return {name: changes for name, changes in shifts.items() if task.vary(**changes) != task}
-
-
-def shift_sample(task: Counting, seed: int) -> Batch:
-    return task.sample(min(2000, max(128, _TOKENS_PER_SHIFT // task.length)), seed, device="cpu")
 
 
 def setting(changes: dict[str, Any]) -> str:
@@ -111,7 +94,7 @@ def explain(
     for region in regions:
         if by_region[region] < trained.accuracy(region) - NOTABLE_DROP:
             cause, effect = _cause(region, trained, shifted, without_drift, bias)
-            groups.setdefault((cause, effect), {})[region + 1] = _size(shifted.scale(region))
+            groups.setdefault((cause, effect), {})[region + 1] = f"{abs(shifted.scale(region) - 1):.0%}"
     reasons = []
     for (cause, effect), sizes in groups.items():
         noun, ending, owner = ("regions", "", "their") if len(sizes) > 1 else ("region", "s", "its")
@@ -145,14 +128,8 @@ def _cause(
     if explained.max() >= 1 / 3:
         return "lean{s} on " + token_label(rows.token.iloc[int(explained.argmax())]), effect
     if math.log(without_drift.scale(region)) / error < 1 / 2:
-        return "use{s} keys and values that drift with the token counts", effect
+        return "use{s} keys and values that change with the token counts", effect
     return "lean{s} on several roles whose balance changes", effect
-
-
-def _size(scale: float) -> str:
-    """A simple factor such as 4/3, or else the percentage by which the counts are off."""
-    simple = Fraction(scale).limit_denominator(3)
-    return str(simple) if 1 < simple < 2 and abs(simple / scale - 1) < 0.025 else f"{abs(scale - 1):.0%}"
 
 
 def _why_it_holds(changes: dict[str, Any], trained: Outcome, shifted: Outcome, bias: BiasTokens) -> str:

@@ -1,17 +1,18 @@
 """What `diagnose` returns."""
 
+import math
 import textwrap
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import pandas as pd
 import plotly.graph_objects as go
 from jaxtyping import Bool, Int
 from torch import Tensor, nn
 
-import probes
 from probes import theme
+from workbench import diagnosis
 from workbench.counting.diagnosis.forecast import (
     FORECAST_SEED,
     NOTABLE_DROP,
@@ -20,19 +21,15 @@ from workbench.counting.diagnosis.forecast import (
     Outcome,
     explain,
     setting,
-    shift_sample,
-    standard_shifts,
 )
 from workbench.counting.diagnosis.formula import Formula
 from workbench.counting.diagnosis.wording import LINE, formula_text, role_table
 from workbench.counting.instruments.bias import BiasTokens
-from workbench.counting.reading import checked, share
+from workbench.counting.requirements import counting_subject, require_plain_counts
+from workbench.counting.samples import share, shift_sample
 from workbench.counting.task import Counting
 from workbench.errors import InputError
-from workbench.task import answers
-
-UNDETERMINED = "undetermined"
-FORMAT_VERSION = 1
+from workbench.task import Task
 
 
 @dataclass(frozen=True)
@@ -46,13 +43,13 @@ class Faithfulness:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Diagnosis(probes.Result):
+class Diagnosis(diagnosis.Diagnosis):
     """A counting model's mechanism, a formula that stands in for it, and the failures that this predicts.
 
     `mechanism` is a few sentences, or "undetermined"; `doubt` then says why, and the forecasts are guesses.
     """
 
-    mechanism: str
+    mechanism: str = field()
     doubt: str | None
     faithfulness: Faithfulness
     bias: BiasTokens
@@ -60,6 +57,14 @@ class Diagnosis(probes.Result):
     _formula: Formula = field(repr=False)
     _without_drift: Formula = field(repr=False)
     _trained: Outcome = field(repr=False)
+
+    @property
+    def accuracy(self) -> float:  # type: ignore[override]
+        return self.faithfulness.true_count
+
+    @property
+    def reason(self) -> str:  # type: ignore[override]
+        return f"No algorithm is named, because {self.doubt}." if self.doubt else self._faithfulness_text
 
     def predict(
         self, tokens: Int[Tensor, "*batch pos"], mask: Bool[Tensor, "*batch pos"] | None = None
@@ -69,20 +74,35 @@ class Diagnosis(probes.Result):
 
     def forecast(self, **changes: Any) -> Forecast:
         """The accuracy expected on `task.vary(**changes)`, with its reason. The model is not run."""
-        shifted, cfg = self.task.vary(**changes), self._formula.table.cfg
+        return self._forecast(self.task.vary(**changes))
+
+    def _forecast(self, shifted: Task) -> Forecast:
+        subject, cfg = self.results.subject, self._formula.table.cfg
+        shifted = require_plain_counts(subject, shifted)
+        changes = {name: value for name, value in shifted if value != getattr(self.task, name, None)}
         if shifted.regions > self.task.regions:
             raise InputError(f"the formula was fitted on {self.task.regions} regions, and covers no more")
         if cfg.positions == "learned" and shifted.length + shifted.bos > cfg.n_ctx:
             reason = f"the model learned {cfg.n_ctx} positions, and cannot read a longer input"
             return Forecast(setting(changes), None, (), reason)
-        batch = shift_sample(shifted, FORECAST_SEED)
+        batch = shift_sample(subject, shifted, FORECAST_SEED)
         outcome, plain = (Outcome.of(one, shifted, batch) for one in (self._formula, self._without_drift))
         return explain(changes, self._trained, outcome, plain, self.bias)
 
     @cached_property
     def forecasts(self) -> dict[str, Forecast]:
-        """The forecast for each standard shift: shorter, longer, fewer_regions, sparse and dense."""
-        return {name: self.forecast(**changes) for name, changes in standard_shifts(self.task).items()}
+        """The forecast for each of the task's `shifts()`; with no accuracy, if it is beyond the formula."""
+        forecasts = {}
+        for name, shifted in self.task.shifts().items():
+            try:
+                forecasts[name] = self._forecast(shifted)
+            except InputError as error:
+                forecasts[name] = Forecast(name, None, (), str(error))
+        return forecasts
+
+    def _forecast_on(self, name: str, task: Task) -> float:
+        accuracy = None if self.doubt else self.forecasts[name].accuracy
+        return math.nan if accuracy is None else accuracy
 
     def verify(self, model: nn.Module) -> pd.DataFrame:
         """Run the model on fresh shifted sequences, and compare: a row per shift that it can read.
@@ -90,16 +110,19 @@ class Diagnosis(probes.Result):
         `agreement` is how often `predict` gives the model's answer, and `wrong_matched` the same over its
         `wrong` answers. Giving the true count would score `measured` on the first, and zero on the second.
         """
-        model, rows = checked(model, self.task), []
-        for name, changes in standard_shifts(self.task).items():
+        ours, rows = self.results.subject, []
+        subject = replace(
+            counting_subject(model, self.task, decoder_only=False), seed=ours.seed, effort=ours.effort
+        )
+        for name, shifted in self.task.shifts().items():
             if self.forecasts[name].accuracy is None:
                 continue
-            task = self.task.vary(**changes)
-            batch = shift_sample(task, VERIFY_SEED)
+            task = cast(Counting, shifted)
+            batch = shift_sample(subject, task, VERIFY_SEED)
             real, expected, plain = (
                 classes[:, : task.regions]
                 for classes in (
-                    answers(model, task, batch),
+                    subject.answers(batch, task),
                     self.predict(batch.tokens),
                     self._without_drift.predict(batch.tokens),
                 )
@@ -137,19 +160,19 @@ class Diagnosis(probes.Result):
         )
 
     def summary(self) -> str:
-        return f"The mechanism is {UNDETERMINED}: {self.doubt}." if self.doubt else self.mechanism
+        return f"The mechanism is {diagnosis.UNDETERMINED}: {self.doubt}." if self.doubt else self.mechanism
 
-    def __str__(self) -> str:
+    @property
+    def _faithfulness_text(self) -> str:
         fit = self.faithfulness
-        parts = [
-            textwrap.fill(self.summary(), LINE),
-            textwrap.fill(
-                f"In distribution the formula gives the model's own answer {fit.formula:.1%} of the time "
-                f"({fit.without_drift:.1%} without drift); giving the true count scores "
-                f"{fit.true_count:.1%}.",
-                LINE,
-            ),
-        ]
+        return (
+            f"In distribution the formula gives the model's own answer {fit.formula:.1%} of the time "
+            f"({fit.without_drift:.1%} with constant weights and values); giving the true count scores "
+            f"{fit.true_count:.1%}."
+        )
+
+    def _study_text(self) -> str:
+        parts = [textwrap.fill(part, LINE) for part in (self.summary(), self._faithfulness_text)]
         if self.doubt:
             return "\n\n".join(parts)
         forecasts = ["Forecast accuracy"]
@@ -160,19 +183,10 @@ class Diagnosis(probes.Result):
             )
         return "\n\n".join([parts[0], self.formula, parts[1], "\n".join(forecasts)])
 
-    __repr__ = __str__
-
-    def _repr_html_(self) -> str:
-        return f"<pre>{theme.text(self)}</pre>"
-
-    def to_json(self) -> dict[str, Any]:
-        """What `diagnose --json` prints."""
+    def _study_json(self) -> dict[str, Any]:
         return {
-            "format_version": FORMAT_VERSION,
             "study": "counting",
-            "mechanism": self.mechanism,
             "doubt": self.doubt,
-            "accuracy": self.faithfulness.true_count,
             "faithfulness": asdict(self.faithfulness),
             "bias_tokens": {str(region): shares for region, shares in self.bias.by_region.items()},
             "formula": self.formula,
@@ -186,6 +200,8 @@ class Diagnosis(probes.Result):
     def plot(self) -> go.Figure:
         """Forecast accuracy under each shift, overall and by region, beside the in-distribution accuracy."""
         known = {name: f for name, f in self.forecasts.items() if f.accuracy is not None}
+        if not known:
+            return self.bias.plot()
         accuracies = {f.setting: f.accuracy or 0.0 for f in known.values()}
         figure = go.Figure()
         figure.add_bar(

@@ -6,8 +6,8 @@ import pandas as pd
 
 from workbench.counting.diagnosis.forecast import Outcome, counted_role
 from workbench.counting.diagnosis.formula import TYPES, Formula
-from workbench.counting.reading import listed
 from workbench.counting.task import TOKEN_NAMES
+from workbench.diagnosis.wording import listed
 
 LINE = 88
 _LEAST_SHARE, _MOST_TERMS = 0.02, 6
@@ -56,11 +56,10 @@ def formula_text(formula: Formula, roles: pd.DataFrame) -> str:
         "#1₂ counts the ones in region 2, #1₂₊ those between it and the next, and #[₂ its opening bracket. "
         "With no subscript, a count is of all such tokens that are not being counted. "
     )
-    (first, *others), (along, across) = formula.table.variables, formula.grid.size
+    variables, (along, across) = formula.table.variables, formula.grid.size
     drift = (
-        "The weights are means. A role's weight and value drift with the token counts, weighted by the "
-        f"encoder's score table: they are read from {along} × {across} tables over {first} and, "
-        f"across, {listed(others)}."
+        "The weights are means. A role's weight and value drift: they change with "
+        f"{listed(variables)}. That correction is read from fitted {along} × {across} tables."
     )
     key += "Weights and values are constants." if formula.grid.is_constant else drift
     return "\n".join(lines + textwrap.wrap(key, LINE))

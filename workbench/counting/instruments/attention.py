@@ -1,6 +1,6 @@
 """Where the encoder and the decoder look: by role over many sequences, and token by token on one."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -10,20 +10,14 @@ from torch import nn
 
 import probes
 from probes import theme
-from workbench.counting.reading import (
-    DECODER_PATTERN,
-    ENCODER_PATTERN,
-    checked,
-    decoder_roles,
-    draw,
-    record,
-    regions_of_ones,
-)
+from workbench.counting.counting_heads import CountingHeads
+from workbench.counting.requirements import counting_subject
+from workbench.counting.samples import draw
 from workbench.counting.task import Counting
 from workbench.errors import InputError
-from workbench.task import UNSCORED, answers
+from workbench.task import UNSCORED
 
-_PATTERN_ENTRIES = 2**24
+_PATTERN_ENTRIES, _TO_FIND_HEADS = 2**24, 128
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +25,8 @@ class AttentionProfile(probes.Result):
     """Mean attention by role, averaged over heads, beside what uniform attention would give.
 
     In `encoder` the queries are the ones of each region, and in `decoder` the prompts. `per_token` is the
-    attention on a single token of the role.
+    attention on a single token of the role. In a decoder-only model, `encoder` is the first layer, and
+    `decoder` is the counting heads at the answering positions.
     """
 
     encoder: pd.DataFrame
@@ -113,20 +108,19 @@ def _ratio(above: float, below: float) -> float:
 
 def attention_profile(model: nn.Module, task: Counting, n: int = 512, seed: int = 0) -> AttentionProfile:
     """Average the first encoder and decoder layers' attention by the role of the key."""
-    model, tokens = checked(model, task), draw(task, n, seed).tokens
-    few = tokens[: max(8, _PATTERN_ENTRIES // tokens.shape[1] ** 2)]
-    prompts = torch.arange(1, task.max_regions + 1)
+    subject = counting_subject(model, task)
+    heads = CountingHeads.of(subject, draw(subject, n, seed))
+    inputs, keys, opened = subject.inside(heads.batch), heads.keys, subject.anatomy.model
+    few = slice(max(8, _PATTERN_ENTRIES // keys.shape[1] ** 2))
+    first = next(iter(subject.anatomy.patterns.values()))
     encoder = probes.role_attention(
-        model, few, ENCODER_PATTERN, few, task.vocab, query_roles=regions_of_ones(few)
+        opened, inputs[few], first, keys[few], heads.types, query_roles=heads.region_of_ones[few]
     )
-    decoder = probes.role_attention(
-        model,
-        tokens,
-        DECODER_PATTERN,
-        *decoder_roles(task, tokens),
-        query_roles=prompts.where(prompts <= task.regions, UNSCORED),
-    )
-    return AttentionProfile(_over_heads(encoder.table), _over_heads(decoder.table))
+    asking = torch.full((len(keys), task.max_regions if heads.in_decoder else keys.shape[1]), UNSCORED)
+    asking.scatter_(1, heads.queries(heads.batch), torch.arange(1, task.regions + 1).expand(len(keys), -1))
+    decoder = probes.role_attention(opened, inputs, heads.site, *heads.roles(), query_roles=asking).table
+    decoder = decoder if heads.heads is None else decoder[decoder["head"].isin(heads.heads)]
+    return AttentionProfile(_over_heads(encoder.table), _over_heads(decoder))
 
 
 def _over_heads(table: pd.DataFrame) -> pd.DataFrame:
@@ -158,9 +152,10 @@ class SequenceAttention(probes.Result):
         )
         first = self.table[self.table["query"] == queries[0]]
         spans = list(zip(first.position[first.token == "["], first.position[first.token == "]"], strict=True))
+        colours = theme.colours(first.token)
         for row, query in enumerate(queries, 1):
             for token, rows in self.table[self.table["query"] == query].groupby("token"):
-                colour = theme.colour(token)
+                colour = colours[token]
                 look = {"name": token, "legendgroup": token, "marker_color": colour, "row": row, "col": 1}
                 figure.add_bar(
                     x=rows.position,
@@ -197,27 +192,34 @@ def sequence_attention(
 
     The encoder's row is the attention from the last 1 that lies in a region.
     """
-    model = checked(model, task)
+    subject = counting_subject(model, task)
+    task, heads = subject.task, CountingHeads.of(subject, draw(subject, _TO_FIND_HEADS, seed))
     if text is None:
-        candidates = draw(task, 16, seed)
-        best = int(candidates.targets[:, : task.regions].amin(1).argmax())
-        batch = candidates[best : best + 1]
+        candidates = replace(heads, batch=draw(subject, 16, seed))
+        best = int(candidates.counts.amin(1).argmax())
+        batch = candidates.batch[best : best + 1]
     else:
         batch = task.encode([text], device="cpu")
-    tokens, asked = batch.tokens, batch.targets[0] != UNSCORED
-    if not asked.any():
+    if not (asked := batch.targets != UNSCORED).any():
         raise InputError("the sequence has no region to count in")
+    heads = replace(heads, batch=batch)
+    reader, asker = ("encoder", "decoder") if heads.in_decoder else ("first layer", heads.layer)
     patterns = {}
-    if len(ones := (regions_of_ones(tokens)[0] != UNSCORED).nonzero()):
-        place = int(ones[-1])
-        pattern = record(model, tokens, ENCODER_PATTERN)
-        patterns[f"encoder, from the 1 at position {place}"] = pattern[0, :, place]
-    for region, heads in enumerate(record(model, tokens, DECODER_PATTERN)[0].transpose(0, 1)[asked], 1):
-        patterns[f"decoder, asked about region {region}"] = heads
-    keys = pd.DataFrame({"position": range(tokens.shape[1]), "token": [task.vocab[t] for t in tokens[0]]})
-    parts = [keys.assign(query=query, attention=heads.mean(0).numpy()) for query, heads in patterns.items()]
+    if len(ones := (heads.region_of_ones[0] != UNSCORED).nonzero()):
+        place, first = int(ones[-1]), next(iter(subject.anatomy.patterns.values()))
+        pattern = subject.capture(batch, first, store=False)[first]
+        patterns[f"{reader}, from the 1 at position {place - subject.offset}"] = pattern[0, :, place].double()
+    for region, rows in enumerate(heads.pattern(batch)[0].transpose(0, 1), 1):
+        patterns[f"{asker}, asked about region {region}"] = rows
+    keys = pd.DataFrame(
+        {
+            "position": range(-subject.offset, batch.tokens.shape[1]),
+            "token": [heads.types[key] for key in heads.keys[0]],
+        }
+    )
+    parts = [keys.assign(query=query, attention=rows.mean(0).numpy()) for query, rows in patterns.items()]
     return SequenceAttention(
-        tuple(answers(model, task, batch)[0, asked].tolist()),
-        tuple(batch.targets[0][asked].tolist()),
+        tuple(subject.answers(batch)[asked].tolist()),
+        tuple(batch.targets[asked].tolist()),
         pd.concat(parts, ignore_index=True),
     )

@@ -6,38 +6,28 @@ from dataclasses import dataclass
 import pandas as pd
 import plotly.graph_objects as go
 import torch
-from jaxtyping import Float, Int
 from plotly.subplots import make_subplots
-from torch import Tensor, nn
+from torch import nn
 
 import probes
 from probes import theme
-from workbench.counting.reading import (
-    DECODER_PATTERN,
-    DECODER_SCORES,
-    checked,
-    decode,
-    draw,
-    listed,
-    memory_site,
-    record,
-    regions_of_ones,
-    share,
-)
+from workbench.counting.counting_heads import LEAST_DROP, CountingHeads
+from workbench.counting.requirements import counting_subject
+from workbench.counting.samples import draw, share
 from workbench.counting.task import Counting
-from workbench.models.encoder_decoder import EncoderDecoder
+from workbench.diagnosis.wording import listed
 
-LEAST_SHARE, LEAST_DROP = 0.1, 0.2
+LEAST_SHARE = 0.1
 
 
 def token_label(name: str) -> str:
     """A token type in a sentence. Ones can only be a bias where they are not being counted."""
-    return {"1": "ones outside the region", "BoS": "BoS"}.get(name, f"`{name}`")
+    return {"1": "ones outside the region", "BoS": "BoS", "prefix": "the prefix"}.get(name, f"`{name}`")
 
 
 @dataclass(frozen=True, eq=False)
 class BiasTokens(probes.Result):
-    """What the decoder attends to besides the ones that it counts.
+    """What the decoder, or a decoder-only model's counting heads, attend to besides the counted ones.
 
     `table` has a row per region and token type; the type "1" means ones outside that region.
     `share` is the type's part of the attention that the counted ones leave. `accuracy_hidden` is the
@@ -105,9 +95,10 @@ class BiasTokens(probes.Result):
 
     def plot(self) -> go.Figure:
         figure = make_subplots(1, 2, horizontal_spacing=0.12)
+        colours = theme.colours(self.table.token)
         for token, rows in self.table.groupby("token", sort=False):
             name = "other 1s" if token == "1" else token
-            look = {"x": rows.region, "name": name, "legendgroup": name, "marker_color": theme.colour(token)}
+            look = {"x": rows.region, "name": name, "legendgroup": name, "marker_color": colours[token]}
             figure.add_bar(y=rows.share, row=1, col=1, **look)
             figure.add_bar(y=rows.accuracy - rows.accuracy_hidden, showlegend=False, row=1, col=2, **look)
         figure.update_xaxes(type="category").update_yaxes(tickformat=".0%", range=[0, 1.02])
@@ -120,20 +111,21 @@ def bias_tokens(model: nn.Module, task: Counting, n: int = 512, seed: int = 0) -
 
     Softmax would cancel the count if the decoder attended to the counted ones alone.
     """
-    model, batch = checked(model, task), draw(task, n, seed)
-    memory = record(model, batch.tokens, memory_site(model))
-    pattern = record(model, batch.tokens, DECODER_PATTERN).mean(1)
-    counted = regions_of_ones(batch.tokens)[:, None] == torch.arange(1, task.max_regions + 1)[:, None]
-    intact = decode(model, memory) == batch.targets
-    blind = _reweighted(model, memory, torch.where(counted, -math.inf, 0.0)) == batch.targets
+    subject = counting_subject(model, task)
+    return find_bias_tokens(CountingHeads.of(subject, draw(subject, n, seed)))
+
+
+def find_bias_tokens(heads: CountingHeads) -> BiasTokens:
+    pattern = heads.pattern(heads.batch).mean(1)
+    intact, blind = heads.answers() == heads.counts, heads.right_when_blind
     # Steps of many sizes, one half on average, even out the rounding of the answers.
-    step = torch.linspace(0.1, 0.9, len(batch))[:, None, None]
+    step = torch.linspace(0.1, 0.9, len(pattern))[:, None, None]
     rows = []
-    for token, name in enumerate(task.vocab):
-        chosen = (batch.tokens == token)[:, None] & ~counted
+    for token, name in enumerate(heads.types):
+        chosen = (heads.keys == token)[:, None] & ~heads.counted
         attention = (pattern * chosen).sum(2).mean(0)
         hidden, lighter, heavier = (
-            _reweighted(model, memory, torch.where(chosen, shift, 0.0)) for shift in (-math.inf, -step, step)
+            heads.answers(torch.where(chosen, shift, 0.0)) for shift in (-math.inf, -step, step)
         )
         leverage = (lighter.sum(0).clamp(min=1) / heavier.sum(0).clamp(min=1)).log()
         rows += [
@@ -143,23 +135,13 @@ def bias_tokens(model: nn.Module, task: Counting, n: int = 512, seed: int = 0) -
                 "attention": float(attention[region]),
                 "leverage": float(leverage[region]),
                 "accuracy": share(intact[:, region]),
-                "accuracy_hidden": share((hidden == batch.targets)[:, region]),
+                "accuracy_hidden": share((hidden == heads.counts)[:, region]),
                 "accuracy_counted_hidden": share(blind[:, region]),
             }
-            for region in range(task.regions)
+            for region in range(heads.subject.task.regions)
         ]
     table = pd.DataFrame(rows).sort_values("region", kind="stable", ignore_index=True)
     table.insert(3, "share", (table.attention / table.groupby("region").attention.transform("sum")).fillna(0))
     matters = (table.share >= LEAST_SHARE) & (table.accuracy - table.accuracy_hidden >= LEAST_DROP)
     counts_ones = table.accuracy - table.accuracy_counted_hidden >= LEAST_DROP
     return BiasTokens(table.assign(is_bias=matters & counts_ones, is_source=matters & ~counts_ones))
-
-
-def _reweighted(
-    model: EncoderDecoder,
-    memory: Float[Tensor, "batch pos d_model"],
-    shift: Float[Tensor, "batch region pos"],
-) -> Int[Tensor, "batch region"]:
-    """The answers when `shift` is added to the decoder's attention scores."""
-    with probes.edit(model, DECODER_SCORES, lambda scores: scores + shift[:, None].to(scores)):
-        return decode(model, memory)

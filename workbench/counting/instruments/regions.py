@@ -1,6 +1,6 @@
 """Regional contextual position: the encoder's code for the region of a 1, and the decoder's use of it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -11,10 +11,12 @@ from torch import Tensor, nn
 
 import probes
 from probes import theme
-from workbench.counting.reading import checked, decode, draw, memory_site, record, regions_of_ones, share
-from workbench.counting.task import Counting
+from workbench.counting.encoder_output import decode, encode
+from workbench.counting.requirements import counting_subject
+from workbench.counting.samples import draw, share
+from workbench.counting.task import Counting, regions_of_ones
 from workbench.errors import InputError
-from workbench.models.encoder_decoder import EncoderDecoder
+from workbench.subject import Subject
 from workbench.task import UNSCORED
 
 _DRAWN_TOKENS = 1500
@@ -86,11 +88,11 @@ def region_code(model: nn.Module, task: Counting, n: int = 512, seed: int = 0) -
 
     An untrained causal layer often passes the probe too, so the evidence is the edit.
     """
-    model = checked(model, task)
-    tokens, site = draw(task, n, seed).tokens, memory_site(model)
-    memory, region = record(model, tokens, site, store=True), regions_of_ones(tokens)
-    untrained = record(probes.untrained_copy(model, seed), tokens, site)
-    moves = move_region_code(model, task, memory, region, seed)
+    subject = counting_subject(model, task, decoder_only=False)
+    batch = draw(subject, n, seed)
+    memory, region = encode(subject, batch, store=True), regions_of_ones(batch.tokens)
+    untrained = encode(replace(subject, seed=seed), batch, untrained=True)
+    moves = move_region_code(subject, memory, region, seed)
     probe = probes.linear_probe(
         memory, region, untrained=untrained, method="logistic", standardize=True, shuffled=False, seed=seed
     )
@@ -98,14 +100,13 @@ def region_code(model: nn.Module, task: Counting, n: int = 512, seed: int = 0) -
 
 
 def move_region_code(
-    model: EncoderDecoder,
-    task: Counting,
+    subject: Subject[Counting],
     memory: Float[Tensor, "batch pos d_model"],
     region: Int[Tensor, "batch pos"],
     seed: int,
 ) -> pd.DataFrame:
     """Find the code on half of the sequences. In each of the others, give one 1 another region's code."""
-    half, generator = len(memory) // 2, torch.Generator().manual_seed(seed)
+    task, half, generator = subject.task, len(memory) // 2, torch.Generator().manual_seed(seed)
     means = _means(memory[:half], region[:half], task.regions)
     usable = (region != UNSCORED).any(1) & (torch.arange(len(memory)) >= half)
     memory, region = memory[usable], region[usable]
@@ -120,12 +121,12 @@ def move_region_code(
     noise = torch.randn(move.shape, generator=generator).to(move)
     noise = nn.functional.normalize(noise, dim=1) * move.norm(dim=1, keepdim=True)
 
-    before = decode(model, memory)[:, : task.regions]
+    before = decode(subject, memory).argmax(-1)
     expected = nn.functional.one_hot(target, task.regions) - nn.functional.one_hot(source, task.regions)
     outcomes = []
     for name, step in (("region code moved", move), ("random edit", noise)):
         edited = memory.index_put((rows, place), step, accumulate=True)
-        change = decode(model, edited)[:, : task.regions] - before
+        change = decode(subject, edited).argmax(-1) - before
         outcomes.append((name, share((change == expected).all(1)), share((change == 0).all(1)), len(rows)))
     return pd.DataFrame(outcomes, columns=["edit", "followed", "unchanged", "sequences"])
 

@@ -1,6 +1,7 @@
 """The output as a sum over roles, and the two learned shapes that a cross-attention-only decoder balances."""
 
 from dataclasses import dataclass, field
+from typing import cast
 
 import pandas as pd
 import plotly.graph_objects as go
@@ -10,8 +11,10 @@ from torch import Tensor, nn
 
 import probes
 from probes import theme
+from workbench.counting.counting_heads import CountingHeads
 from workbench.counting.instruments.regions import region_colour
-from workbench.counting.reading import DECODER_PATTERN, checked, decoder_roles, draw, share
+from workbench.counting.requirements import counting_subject
+from workbench.counting.samples import draw, share
 from workbench.counting.task import Counting
 from workbench.errors import InputError
 from workbench.models.encoder_decoder import EncoderDecoder
@@ -21,8 +24,9 @@ _LEAST_EXAMPLES = 5
 
 def role_values(model: nn.Module, task: Counting, n: int = 256, seed: int = 0) -> probes.ValueDecomposition:
     """The logits as a sum over token types and each region's ones. `.error` is what the sum leaves out."""
-    model, tokens = checked(model, task), draw(task, n, seed).tokens
-    return probes.value_decomposition(model, tokens, DECODER_PATTERN, *decoder_roles(task, tokens))
+    subject = counting_subject(model, task, decoder_only=False)
+    heads = CountingHeads.of(subject, draw(subject, n, seed))
+    return probes.value_decomposition(subject.model, heads.batch.tokens, heads.site, *heads.roles())
 
 
 def is_cross_attention_only(model: EncoderDecoder) -> bool:
@@ -133,9 +137,10 @@ class TwoShapes(probes.Result):
 
 def two_shapes(model: nn.Module, task: Counting, n: int = 1024, seed: int = 0) -> TwoShapes:
     """Average the value of a counted 1, and of all else, on half of the sequences, and test on the rest."""
-    if not is_cross_attention_only(checked(model, task)):
+    subject = counting_subject(model, task, decoder_only=False)
+    if not is_cross_attention_only(cast(EncoderDecoder, subject.model)):
         raise InputError("two shapes describe a decoder that is one head of cross-attention, with no MLP")
-    values, targets = role_values(model, task, n, seed), draw(task, n, seed).targets
+    values, targets = role_values(model, task, n, seed), draw(subject, n, seed).targets
     half = len(targets) // 2
     # Answers that no sequence comes near were never trained, and would swamp the picture.
     answers = torch.arange(min(values.logits.shape[-1], int(targets.max()) + 2))
