@@ -95,7 +95,7 @@ def capture(
     keeper = store if isinstance(store, Store) else Store()
 
     stream = functools.partial(_stream, model, feed, found, selection, dtype)
-    slices = _unambiguous(batches(model, feed, batch_size), found, feed)
+    slices = batches(model, feed, batch_size)
 
     tensors, digest, seal = None, None, ""
     if store is not False:
@@ -141,14 +141,6 @@ def _agree(stored: Part, parts: Iterator[Part], slices: list[slice]) -> bool:
                 return False
             release(stored[site])
     return True
-
-
-def _unambiguous(slices: list[slice], sites: list[Site], feed: Feed) -> list[slice]:
-    """A first batch with as many sequences as positions would hide which axis of a module is which."""
-    first = slices[0]
-    if first.stop == feed.length > 1 and any(site.may_be_time_major for site in sites):
-        return [slice(0, first.stop - 1), slice(first.stop - 1, first.stop), *slices[1:]]
-    return slices
 
 
 def _stream(

@@ -35,4 +35,6 @@ def best_guesses(truth: Grid, clues: Iterable[Grid]) -> Grid:
 def blind_guesses(truth: Grid) -> Grid:
     """What is best to say without reading the input: one class, or one class at each position."""
     places = np.broadcast_to(np.arange(truth.shape[1]), truth.shape)
-    return best_guesses(truth, [np.zeros_like(places), places])
+    # Counted on this sample, so that no constant answer can beat it by luck.
+    constant = np.full_like(truth, np.bincount(truth[truth != UNSCORED]).argmax())
+    return max(constant, best_guesses(truth, [places]), key=lambda guess: (guess == truth).sum())

@@ -135,7 +135,7 @@ class Accuracy(Evidence):
         by_position = len(self.by_position) > 1
         caption = (
             f"Overall accuracy is between {percent(self.low)} and {percent(self.high)}. The best guess gives "
-            "the commonest class, at each position if that helps, as counted on other sequences."
+            "the commonest class, at each position if that helps."
         )
         if not np.isnan(self.on_training):
             caption += f" On the training inputs, accuracy is {percent(self.on_training)}."
