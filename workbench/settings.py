@@ -24,7 +24,8 @@ class Settings(BaseModel):
 
     def replace(self, **changes: Any) -> Self:
         """A checked copy with some settings changed."""
-        return type(self)(**{**dict(self), **changes})
+        # Not `dict(self)`, which has the values of cached properties too.
+        return type(self)(**{name: getattr(self, name) for name in type(self).model_fields} | changes)
 
 
 def _first_fault(owner: str, error: ValidationError) -> str:

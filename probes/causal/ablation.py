@@ -125,7 +125,9 @@ def ablate_heads(
     feed = Feed.beside(model, inputs, mask)
     require_unambiguous(positions, feed)
     with evaluating(model):
-        editor = Editor(model, sites or [beside_pattern(name, "z") for name in pattern_sites(model, feed)], feed)
+        editor = Editor(
+            model, sites or [beside_pattern(name, "z") for name in pattern_sites(model, feed)], feed
+        )
         heads = {
             f"{layer}H{head}": (site, head)
             for site, layer in layer_labels(editor.sites).items()

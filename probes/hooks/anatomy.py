@@ -9,7 +9,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
@@ -31,9 +31,18 @@ class Layer:
 
     name: str
     parts: dict[str, tuple[str, ...]]
-    pattern: str | None = None
-    n_heads: int = 0
+    heads: dict[str, range] = field(default_factory=dict)
+    """Each attention pattern, with the numbers of its heads. Some models have a module for each head."""
     in_decoder: bool = False
+
+    @property
+    def n_heads(self) -> int:
+        return sum(map(len, self.heads.values()))
+
+    @property
+    def pattern(self) -> str | None:
+        """The site that holds all the heads, if one does."""
+        return next(iter(self.heads)) if len(self.heads) == 1 else None
 
 
 @dataclass(frozen=True)
@@ -75,15 +84,21 @@ def _firings(model: nn.Module, site: str, example: Feed) -> list[Tensor]:
     return []
 
 
-def _heads(model: nn.Module, site: str, example: Feed) -> tuple[str | None, int]:
-    """A pattern's site and number of heads; none where a module attends twice under the one name."""
-    seen = _firings(model, site, example[:1])
-    return (site, seen[0].shape[1]) if len(seen) == 1 and seen[0].ndim == 4 else (None, 0)
+def _heads(model: nn.Module, sites: Sequence[str], example: Feed) -> dict[str, range]:
+    """All of a layer's heads, or none. A module that several layers share has one name for them all."""
+    heads, first = {}, 0
+    for site in sites:
+        seen = _firings(model, site, example[:1])
+        if len(seen) != 1 or seen[0].ndim != 4:
+            return {}
+        heads[site], first = range(first, first + seen[0].shape[1]), first + seen[0].shape[1]
+    return heads
 
 
 def _from_hook_names(model: nn.Module, example: Feed) -> Anatomy | None:
     names = dict.fromkeys([*getattr(model, "hook_dict", ()), *dict(model.named_modules())])
-    layers, streams, carriers = [], [], []
+    layers, carriers = [], []
+    streams: list[tuple[str, str]] = []
     numbers: Counter[str] = Counter()
     for name in names:
         path, _, leaf = name.rpartition(".")
@@ -99,8 +114,8 @@ def _from_hook_names(model: nn.Module, example: Feed) -> Anatomy | None:
         if not hasattr(model.get_submodule(path), "mlp"):
             parts.pop("MLP", None)
         pattern = f"{path}.attn.hook_pattern"
-        heads = _heads(model, pattern, example) if pattern in names else (None, 0)
-        layers.append(Layer(label, parts, *heads, side == "decoder"))
+        heads = _heads(model, [pattern] * (pattern in names), example)
+        layers.append(Layer(label, parts, heads, side == "decoder"))
         if side != "decoder":
             embedding = next((n for n in names if n.endswith("hook_embed")), None) if recurrent else name
             streams += [("embedding", embedding)] if embedding and not streams else []
@@ -128,11 +143,11 @@ class _Graph:
         outputs: list[int | None] = []
         for start, stop in pairwise(ends):
             parts, attends = self._branches(start, stop), self._attention_between(start, stop)
-            if not parts and attends is None:
+            if not parts and not attends:
                 continue
             # A layer starts with whatever moves information between positions.
-            if not layers or attends is not None or set(parts) != {"MLP"} or "MLP" in layers[-1].parts:
-                layers.append(Layer(f"L{len(layers)}", {}, *self._pattern(attends)))
+            if not layers or attends or set(parts) != {"MLP"} or "MLP" in layers[-1].parts:
+                layers.append(Layer(f"L{len(layers)}", {}, self._heads(attends)))
                 inputs.append(start)
                 outputs.append(None)
             layers[-1].parts.update(parts)
@@ -164,18 +179,25 @@ class _Graph:
         self.openings[name] = Opening(value.call, period, time_major=value.shape[0] != self.grid[0])
         return name
 
-    def _attention_between(self, start: int, stop: int) -> Value | None:
+    def _attention_between(self, start: int, stop: int) -> list[int]:
         def attends(value: Value) -> bool:
-            over_keys = value.call.function != "softmax" or value.shape[-1] == self.grid[1]
-            return value.call.function in _ATTENDS and over_keys
+            over_keys = value.call.function != "softmax" or self.grid[1] in value.shape[1:]
+            return value.call.function in _ATTENDS and over_keys and len(value.shape) > 2
 
-        return next(filter(attends, self.values[start + 1 : stop + 1]), None)
+        return [number for number in range(start + 1, stop + 1) if attends(self.values[number])]
 
-    def _pattern(self, attention: Value | None) -> tuple[str | None, int]:
-        if attention is None:
-            return None, 0
-        site = ".".join(filter(None, ["model", attention.module])) + ":pattern"
-        return _heads(Opened(self.model, {}), site, self.example)
+    def _heads(self, attentions: list[int]) -> dict[str, range]:
+        sites = []
+        for number in attentions:
+            path = self.values[number].module
+            within = [
+                n
+                for n in self._attention_between(0, len(self.values) - 1)
+                if f"{self.values[n].module}.".startswith(f"{path}." if path else "")
+            ]
+            which = str(within.index(number)) if len(within) > 1 else ""
+            sites.append(".".join(filter(None, ["model", path])) + f":pattern{which}")
+        return _heads(Opened(self.model, {}), sites, self.example)
 
     def _branches(self, start: int, stop: int) -> dict[str, tuple[str, ...]]:
         """If one stream is the one before it plus some terms: those terms, by what they are."""

@@ -106,7 +106,9 @@ class Diagnosis(Result):
             reasons = (f"{self.results.title(name)}: {reason}." for name, reason in self.left_out.items())
             sections.append(Section("What is left out", tuple(reasons)))
         size = sum(weight.numel() for weight in subject.model.parameters())
-        settings = ", ".join(f"{name} = {value!s:.60}" for name, value in subject.task if value is not None)
+        shown = (name for name, field in type(subject.task).model_fields.items() if field.repr)
+        values = {name: getattr(subject.task, name) for name in shown}
+        settings = ", ".join(f"{name} = {value!s:.60}" for name, value in values.items() if value is not None)
         facts = (
             f"The model has {size:,} parameters. The task is `{type(subject.task).__name__}`, with "
             f"{settings}. The sequences were drawn with seed {subject.seed} and effort {subject.effort:g}. "

@@ -33,7 +33,7 @@ class Adapted(nn.Module):
         super().__init__()
         self.module, self.streams, self.max_length = module, tuple(streams), max_length
         self.training = module.training
-        self.time_major, self.prepares = False, True
+        self.time_major, self.needs_targets, self.prepares = False, False, True
         self._classes_needed = max(classes or [-1]) + 1
         for name, values in (("table", tokens), ("prefix", prefix), ("classes", classes)):
             tensor = None if values is None else torch.tensor(values, device=device_of(module)).long()
@@ -66,7 +66,11 @@ class Adapted(nn.Module):
             logits = logits_of(self.module(tokens.T))
             logits = logits.transpose(0, 1) if logits.shape[:-1] == tokens.T.shape else logits
         else:
-            logits = logits_of(forward(self.module, Feed(tokens, mask, {})))
+            # nanoGPT gives only the last position's logits, unless it is asked for a loss.
+            keywords = (
+                {"input_ids": tokens, "targets": torch.zeros_like(tokens)} if self.needs_targets else {}
+            )
+            logits = logits_of(forward(self.module, Feed(tokens, mask, keywords)))
         if self.prepares and logits.shape[1:-1] == tokens.shape[1:]:
             logits = logits[:, len(self.prefix) :]
         if logits.shape[-1] < self._classes_needed:

@@ -99,15 +99,15 @@ def _small_vocabulary(model: nn.Module, task: Task, known: int) -> str:
 
 
 def fitted(model: nn.Module, task: Task, batch: Batch) -> nn.Module:
-    """The model, or a wrapper that turns its axes if it reads `[pos, batch]`. Refuses one that does not fit.
+    """The model, or a wrapper if it must be called another way. Refuses one that does not fit.
 
     The batch needs a few sequences, and a different number of positions.
     """
     _check_batch(task, batch)
-    if not _answers_each_alone(model, task, batch):
-        turned = (model if isinstance(model, Adapted) else Adapted(model)).changed(time_major=True)
-        if _answers_each_alone(turned, task, batch):
-            model = turned
+    adapted = model if isinstance(model, Adapted) else Adapted(model)
+    ways = model, adapted.changed(time_major=True), adapted.changed(needs_targets=True)
+    working = next((way for way in ways if _answers_each_alone(way, task, batch)), None)
+    model = model if working is None else working
     last_token = replace(batch, tokens=torch.full_like(batch.tokens, len(task.vocab) - 1))
     if reason := unreadable(model, task, batch) or unreadable(model, task, last_token):
         raise InputError(reason)
@@ -121,7 +121,7 @@ def fitted(model: nn.Module, task: Task, batch: Batch) -> nn.Module:
         )
     if logits[batch.targets != UNSCORED].isnan().any():
         raise InputError("the model's logits hold NaN: check its weights, and whether its training diverged")
-    if not _answers_each_alone(model, task, batch):
+    if working is None:
         raise InputError(
             "the model's output for one sequence is random, or depends on the others in its batch: "
             "check `batch_first`, and that dropout follows the module's `training` flag"
@@ -134,6 +134,8 @@ def _answers_each_alone(model: nn.Module, task: Task, batch: Batch) -> bool:
     order = torch.arange(len(batch)).roll(1)
     first, second = _run(model, task, batch), _run(model, task, batch[order])
     if isinstance(first, Exception) or isinstance(second, Exception) or len(first) != len(batch):
+        return False
+    if first.shape[1:-1] == (1,) != batch.targets.shape[1:]:
         return False
     rounding = max(1e-3, 8 * torch.finfo(first.dtype).eps) if first.is_floating_point() else 0
     first, second = (x.cpu().double().nan_to_num(0, 0, 0) for x in (first[order], second))

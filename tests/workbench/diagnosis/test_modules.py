@@ -113,7 +113,7 @@ class Mixer(nn.Module):
 
 
 class Nano(nn.Module):
-    """Its residual stream is a local variable, and it returns a loss too."""
+    """Its residual stream is a local variable, and without targets it answers only at the last position."""
 
     def __init__(self, mixer=Mixer):
         super().__init__()
@@ -132,7 +132,38 @@ class Nano(nn.Module):
         for mixer, mlp in zip(self.mixers, self.mlps, strict=True):
             x = x + mixer(F.layer_norm(x, [WIDTH]))
             x = x + mlp(F.layer_norm(x, [WIDTH]))
-        return self.out(x), None
+        if targets is None:
+            return self.out(x[:, -1:]), None
+        return self.out(x), F.cross_entropy(self.out(x).flatten(0, 1), targets.flatten())
+
+
+class Head(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv = nn.Linear(WIDTH, 3 * WIDTH // 2)
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).chunk(3, -1)
+        return (q @ k.mT + torch.full((x.shape[1],) * 2, -math.inf).triu(1)).softmax(-1) @ v
+
+
+class Heads(nn.ModuleList):
+    def __init__(self):
+        super().__init__([Head(), Head()])
+
+    def forward(self, x):
+        return torch.cat([head(x) for head in self], -1)
+
+
+class Inline(Nano):
+    """All its attention is computed in its own forward."""
+
+    def forward(self, idx):
+        x = self.embed(idx) + self.places[: idx.shape[1]]
+        for mixer, mlp in zip(self.mixers, self.mlps, strict=True):
+            x = x + mixer.forward(x)
+            x += mlp(x)
+        return self.out(x)
 
 
 class RunningMean(nn.Module):
@@ -150,6 +181,8 @@ TRANSFORMERS = {
     "post-norm": Encoder,
     "pre-norm, time-major": lambda: Encoder(norm_first=True, batch_first=False),
     "nano": Nano,
+    "a module for each head": lambda: Nano(Heads),
+    "inline": Inline,
     "gpt2": lambda: hugging_face(GPT2Config, n_positions=16),
     "llama": lambda: hugging_face(LlamaConfig, intermediate_size=32),
     "parallel blocks": lambda: hugging_face(GPTJConfig, rotary_dim=4),

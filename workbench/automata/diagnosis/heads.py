@@ -33,7 +33,8 @@ def head_roles(subject: Simulator) -> pd.DataFrame:
     A role is confirmed if the ablation hurts, and the ideal pattern makes good three quarters of the loss.
     An unconfirmed role is named only if its ideal pattern holds 70% of the head's attention.
     """
-    model, sites = subject.anatomy.model, list(subject.anatomy.patterns.values())
+    model, layers = subject.anatomy.model, subject.anatomy.layers
+    sites = [(number, *own) for number, layer in enumerate(layers) for own in layer.heads.items()]
     if not sites or subject.task.n_classes == 1:
         return pd.DataFrame(columns=COLUMNS)
     length, n_heads = (
@@ -46,7 +47,7 @@ def head_roles(subject: Simulator) -> pd.DataFrame:
     tokens, targets, rows = batch.tokens, batch.targets, []
     events = {name: F.pad(event, before) for name, event in _events(subject, symbols).items()}
     scored = targets != UNSCORED
-    for layer, site in enumerate(sites):
+    for layer, site, numbers in sites:
         intact, *ablations = probes.ablate_heads(
             model, tokens, targets, sites=beside_pattern(site, "z")
         ).table.score
@@ -63,7 +64,7 @@ def head_roles(subject: Simulator) -> pd.DataFrame:
                     idealised = float(right[scored].float().mean())
                     confirmed = intact - idealised <= (intact - ablated) / 4
                 role = role if confirmed or match >= MATCHES else "other"
-            rows.append((layer, head, role, match, intact, ablated, idealised, confirmed))
+            rows.append((layer, numbers[head], role, match, intact, ablated, idealised, confirmed))
     return pd.DataFrame(rows, columns=COLUMNS)
 
 

@@ -43,14 +43,14 @@ class Attention(Evidence):
 
     @classmethod
     def missing(cls, subject: Subject) -> str | None:
-        if not subject.anatomy.patterns:
+        if not any(layer.heads for layer in subject.anatomy.layers):
             return "no softmax attention that can be read was found in the model"
         return f"attention is read up to {_LONGEST:,} positions" if subject.width > _LONGEST else None
 
     @classmethod
     def gather(cls, results: Results) -> Self:
         subject = results.subject
-        n = subject.rows(0.1, subject.width * len(subject.anatomy.patterns), least=16, most=512)
+        n = subject.rows(0.1, subject.width * len(subject.anatomy.layers), least=16, most=512)
         batch = subject.sample(min(n, max(4, _ENTRIES // subject.width**2)), _STREAM)
         offset, real = subject.offset, subject.inside(batch).mask
         tokens = torch.nn.functional.pad(batch.tokens, (offset, 0), value=len(subject.task.vocab))
@@ -58,13 +58,13 @@ class Attention(Evidence):
         rules = _Rules(tokens.long(), real, [*subject.task.vocab], offset)
         scored, rows, patterns = batch.targets != UNSCORED, [], {}
         for layer in subject.anatomy.layers:
-            if layer.pattern is None:
+            if not layer.heads:
                 continue
             queries = {"answers": scored} if layer.in_decoder else {"all": real}
             if not layer.in_decoder and scored.shape == batch.tokens.shape:
                 answering = torch.nn.functional.pad(scored, (offset, 0))
                 queries |= {"answers": answering} if answering.sum() < 0.8 * real.sum() else {}
-            heads = subject.capture(batch, layer.pattern, store=False)[layer.pattern].float()
+            heads = torch.cat([*subject.capture(batch, layer.heads, store=False).values()], 1).float()
             for number, pattern in enumerate(heads.unbind(1)):
                 name, used = f"{layer.name}H{number}", next(iter(queries.values()))
                 if pattern.shape[1:] != (used.shape[1], tokens.shape[1]):

@@ -37,7 +37,7 @@ class Components(Evidence):
 
     @classmethod
     def missing(cls, subject: Subject) -> str | None:
-        if any(layer.parts or layer.pattern for layer in subject.anatomy.layers):
+        if any(layer.parts or layer.heads for layer in subject.anatomy.layers):
             return None
         return "no residual block, attention layer or recurrent state was found in the model"
 
@@ -56,13 +56,11 @@ class Components(Evidence):
                 groups |= {(layer.name + part, part): list(sites) for part, sites in layer.parts.items()}
             for (name, kind), sites in groups.items():
                 if sites:
-                    effect = probes.ablate(model, batch, sites, batch.targets)
+                    effect = probes.ablate(model, batch, sites)
                     answers[name.replace(kind, f" {kind}"), kind, layer.name] = effect.predictions["edited"]
-            if layer.pattern:
-                effect = probes.ablate_heads(
-                    model, batch, batch.targets, sites=beside_pattern(layer.pattern, "z")
-                )
-                for head, condition in enumerate(effect.table["condition"][1:]):
+            for pattern, heads in layer.heads.items():
+                effect = probes.ablate_heads(model, batch, sites=beside_pattern(pattern, "z"))
+                for head, condition in zip(heads, effect.table["condition"][1:], strict=True):
                     answers[f"{layer.name}H{head}", "head", layer.name] = effect.predictions[condition]
 
         def hits(given: Tensor) -> Tensor:
