@@ -18,6 +18,7 @@ from workbench.training.run_files import checksum
 
 MODULE = "module"
 """The `kind` of a model that its record cannot rebuild."""
+_CALLING = ("time_major", "needs_targets")
 
 
 def require_module(model: object) -> None:
@@ -83,25 +84,20 @@ def model_settings(model: ModelConfig | nn.Module) -> dict[str, Any]:
     if isinstance(model, Adapted):
         tables = {"tokens": model.table, "prefix": model.prefix, "classes": model.classes}
         adapted: dict[str, Any] = {name: x if x is None else x.tolist() for name, x in tables.items()}
-        adapted |= {
-            "streams": list(model.streams),
-            "max_length": model.max_length,
-            "time_major": model.time_major,
-        }
+        adapted |= {"streams": list(model.streams), "max_length": model.max_length}
+        adapted |= {flag: getattr(model, flag) for flag in _CALLING}
         return {"kind": MODULE, "class": type(model.module).__name__, "adapted": adapted}
     config = model if isinstance(model, ModelConfig) else own_config(model)
     return config.model_dump(mode="json") if config else {"kind": MODULE, "class": type(model).__name__}
 
 
 def adapted_as(model: nn.Module, settings: Mapping[str, Any]) -> nn.Module:
-    """A module behind the numbering and the order of axes that `model_settings` recorded, if any."""
+    """A module behind the numbering and the way of calling it that `model_settings` recorded, if any."""
     require_module(model)
     if not (adapted := dict(settings.get("adapted", {}))):
         return model
-    time_major = adapted.pop("time_major")
-    return Adapted(model.module if isinstance(model, Adapted) else model, **adapted).changed(
-        time_major=time_major
-    )
+    calling = {flag: adapted.pop(flag) for flag in _CALLING}
+    return Adapted(model.module if isinstance(model, Adapted) else model, **adapted).changed(**calling)
 
 
 def starting_point(model: nn.Module) -> str:

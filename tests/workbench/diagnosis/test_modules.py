@@ -390,6 +390,12 @@ def test_a_subclass_of_a_built_in_task_is_scored_by_its_own_methods(lstm):
     assert "not its automaton's labels" in found.refusal
 
 
+@pytest.mark.parametrize("make", [Nano, TimeMajor])
+def test_a_module_that_is_called_another_way_trains_and_reloads(make, tmp_path):
+    run = wb.train(C3, made(make), {"steps": 2, "curriculum": "none"}, out=tmp_path, progress=False)
+    assert wb.accuracy(wb.load(tmp_path, model=make()).model, C3) == run.record.accuracy
+
+
 def test_dropout_is_off_when_accuracy_is_measured(lstm):
     noisy = copy.deepcopy(lstm).train()
     noisy.drop.p = 0.9
