@@ -19,8 +19,9 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(message)
 
-    def add_device(self) -> None:
-        self.add_argument("--device", default="auto", help="auto (the default), cpu, cuda, cuda:N or mps")
+    def add_device(self, used: bool = True) -> None:
+        choices = "cpu, cuda, cuda:N, mps or auto; default: $WORKBENCH_DEVICE, else a GPU if there is one"
+        self.add_argument("--device", default="auto", help=choices if used else "ignored: no model is run")
 
 
 def command_line(*words: str) -> str:

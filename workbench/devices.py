@@ -1,20 +1,31 @@
 """What `device="auto"` means."""
 
 import ctypes
+import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
 from workbench.errors import InputError
 
 Device = str | torch.device
+VARIABLE = "WORKBENCH_DEVICE"
 
 
 def resolve_device(device: Device = "auto", dtype: torch.dtype = torch.float32) -> torch.device:
-    """CUDA, else MPS (which has no float64), else the CPU. A named device must exist."""
-    has_mps = torch.backends.mps.is_available() and dtype != torch.float64
+    """`auto` is `$WORKBENCH_DEVICE`, else CUDA, else MPS, else the CPU. A named device must exist."""
+    has_mps = torch.backends.mps.is_available()
     if device == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu")
+        chosen = os.environ.get(VARIABLE, "").strip() or "auto"
+        if chosen == "auto":
+            chosen = "cuda" if torch.cuda.is_available() else "mps" if has_mps else "cpu"
+        try:
+            found = resolve_device(chosen)
+        except InputError as error:
+            raise InputError(f"{VARIABLE}: {error}; change that variable, or unset it") from None
+        return torch.device("cpu") if found.type == "mps" and dtype == torch.float64 else found
     try:
         named = torch.device(device)
     except RuntimeError:
@@ -25,9 +36,22 @@ def resolve_device(device: Device = "auto", dtype: torch.dtype = torch.float32) 
         raise InputError(
             f"device '{named}' is not available: torch sees {torch.cuda.device_count()} CUDA devices"
         )
-    if named.type == "mps" and not has_mps:
+    if named.type == "mps" and (not has_mps or dtype == torch.float64):
         raise InputError(f"device 'mps' is not available for {dtype}")
-    return named
+    # A tensor made on `cpu:0` says that it is on `cpu`, and the two compare unequal.
+    return torch.device("cpu") if named.type == "cpu" else named
+
+
+@contextmanager
+def default_device(device: Device) -> Iterator[None]:
+    """Make `auto` mean this device, also in a user's code and in the processes started meanwhile."""
+    before = os.environ.get(VARIABLE)
+    os.environ[VARIABLE] = str(resolve_device(device))
+    try:
+        yield
+    finally:
+        del os.environ[VARIABLE]
+        os.environ.update({} if before is None else {VARIABLE: before})
 
 
 def describe_device(device: torch.device) -> str:

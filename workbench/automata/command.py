@@ -22,6 +22,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--start", metavar="STATE", help="the name of the start state")
     parser.add_argument("--cayley", action="store_true", help="add the Cayley table")
     parser.add_argument("--json", action="store_true", help="print JSON alone")
+    parser.add_device(used=False)
     given = parser.parse_args(arguments)
     if (given.source is None) == (given.regex is None):
         raise InputError("give one automaton: a NAME, a FILE or --regex PATTERN")

@@ -6,6 +6,7 @@ from workbench.arguments import Parser
 def main(arguments: list[str]) -> None:
     parser = Parser(prog="python -m workbench cache", description="List the cached activations.")
     parser.add_argument("--clear", action="store_true", help="delete them, and the cached report pages")
+    parser.add_device(used=False)
     clear = parser.parse_args(arguments).clear
     from probes import Store
     from workbench.report.cache import clear_pages

@@ -36,8 +36,11 @@ def _diagnosed(given: argparse.Namespace) -> str:
     model, task, caveat = open_model(given)
     if caveat:
         print(f"notice: {caveat}")
-    diagnosis = diagnose(model, task, given.seed, given.effort)
-    if given.html:
-        diagnosis.write_html(given.html, f"{Path(given.model).name} on {type(task).__name__}")
-        print(f"wrote {given.html}")
-    return json.dumps(diagnosis.to_json(), indent=2, allow_nan=False) if given.json else str(diagnosis)
+    from workbench.devices import default_device
+
+    with default_device(given.device):
+        diagnosis = diagnose(model, task, given.seed, given.effort)
+        if given.html:
+            diagnosis.write_html(given.html, f"{Path(given.model).name} on {type(task).__name__}")
+            print(f"wrote {given.html}")
+        return json.dumps(diagnosis.to_json(), indent=2, allow_nan=False) if given.json else str(diagnosis)

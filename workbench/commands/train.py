@@ -31,7 +31,7 @@ def main(arguments: list[str]) -> None:
     is_file = ":" in arguments[0] or arguments[0].endswith(".py")
     named = load_task(arguments[0]) if is_file else task_type(arguments[0])
     task_class = named if isinstance(named, type) else type(named)
-    from workbench.devices import keep_freed_memory
+    from workbench.devices import default_device, keep_freed_memory
     from workbench.models.kinds import CONFIGS
     from workbench.training.loop import train
     from workbench.training.recipe import Recipe
@@ -63,10 +63,11 @@ def main(arguments: list[str]) -> None:
     task, command = with_settings(named, settings("task")), command_line("train", *arguments)
     keep_freed_memory()
     try:
-        run = train(
-            task, settings("model"), settings("recipe"),
-            seed=given.seed, out=given.out, device=given.device, command=command,
-        )  # fmt: skip
+        with default_device(given.device):
+            run = train(
+                task, settings("model"), settings("recipe"),
+                seed=given.seed, out=given.out, device=given.device, command=command,
+            )  # fmt: skip
     except KeyboardInterrupt:
         print(f"to resume: {command}", file=sys.stderr)
         raise

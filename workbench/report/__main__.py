@@ -1,4 +1,4 @@
-"""`python -m workbench.report [STUDY ...] [--run RUN [--task FILE.py:TASK]] [--out DIR]`"""
+"""`python -m workbench.report [STUDY ...] [--run RUN [--task FILE.py:TASK]] [--out DIR] [--device DEVICE]`"""
 
 import sys
 from contextlib import redirect_stdout
@@ -25,6 +25,7 @@ def main(arguments: list[str]) -> int:
         help="the report to add to; default: report",
     )
     parser.add_argument("--fresh", action="store_true", help="compute every page, even if it is cached")
+    parser.add_device()
     given = parser.parse_intermixed_args(arguments)
     if given.task and not given.run:
         raise InputError("--task names the task of a run: pass --run RUN as well")
@@ -32,10 +33,11 @@ def main(arguments: list[str]) -> int:
     for name in names:
         if name not in STUDIES:
             raise unknown("study", name, STUDIES)
+    from workbench.devices import default_device
     from workbench.report.build import build_report
     from workbench.report.bundle import STANDALONE
 
-    with reported(), redirect_stdout(sys.stderr):
+    with default_device(given.device), reported(), redirect_stdout(sys.stderr):
         failed = build_report(names, given.run, given.out, given.fresh, given.task)
     print(given.out / "index.html")
     if given.run:

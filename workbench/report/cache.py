@@ -8,7 +8,7 @@ from pathlib import Path
 
 import probes
 import workbench
-from workbench.devices import resolve_device
+from workbench.devices import describe_device, resolve_device
 from workbench.files import write_json
 from workbench.pages import Page
 from workbench.report.recovery import DAMAGE
@@ -18,7 +18,8 @@ LIBRARIES = ("numpy", "pandas", "plotly", "scikit-learn", "torch", "transformer-
 
 
 def current_key() -> str:
-    digest = hashlib.sha256(repr([resolve_device().type, *map(version, LIBRARIES)]).encode())
+    device = resolve_device()
+    digest = hashlib.sha256(repr([device.type, describe_device(device), *map(version, LIBRARIES)]).encode())
     for root in (Path(workbench.__file__).parent, Path(probes.__file__).parent, DATA):
         for path in sorted(root.rglob("*")):
             if path.is_file() and "__pycache__" not in path.parts:
