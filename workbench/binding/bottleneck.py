@@ -41,9 +41,7 @@ class Bottleneck:
                     return candidate
         cause = "the model shows no recurrent state or residual stream that its answers all come from"
         if stepwise:
-            cause = (
-                "this analysis needs a GRU encoder-decoder, or another encoder with a state after each digit"
-            )
+            cause = "this analysis needs a GRU encoder-decoder, or a state that can be read at each digit"
         raise Unsupported(f"{cause}; if it has one, name it with wb.adapt(model, streams=[...])")
 
     @staticmethod
@@ -78,10 +76,8 @@ class Bottleneck:
     def read(self, batch: Batch) -> Float[Tensor, "batch d"]:
         if self.kind == "encoding":
             return self._capture(batch)[0]
-        vectors = self.by_position(batch)
-        return (
-            vectors[range(len(batch)), real(batch).sum(1) - 1] if self.kind == "state" else vectors.flatten(1)
-        )
+        vectors, last = self.by_position(batch), real(batch).sum(1) - 1
+        return vectors[range(len(batch)), last] if self.kind == "state" else vectors.flatten(1)
 
     def answers(
         self, batch: Batch, vectors: Float[Tensor, "batch d"], position: Tensor | int | None = None
@@ -100,8 +96,9 @@ class Bottleneck:
         """Whether a sequence that is given another's vector gets that one's answers."""
         batch = self.subject.sample(128, stream=1)
         lengths = real(batch).sum(1)
-        batch = batch[lengths == lengths.mode().values]
-        vectors = self.read(batch)
+        alike = lengths == lengths.mode().values
+        # All are read, since a packed input of several lengths cannot be read step by step.
+        batch, vectors = batch[alike], self.read(batch)[alike]
         if vectors.ndim != 2:
             return False
         donors = self.subject.answers(batch).where(real(batch), UNSCORED).roll(1, 0)

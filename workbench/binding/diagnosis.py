@@ -21,7 +21,7 @@ from workbench.binding.task import Binding
 from workbench.diagnosis import UNDETERMINED
 from workbench.diagnosis.gathering import plain
 from workbench.diagnosis.wording import LINE
-from workbench.errors import InputError, Unsupported
+from workbench.errors import InputError
 from workbench.findings import Figure
 from workbench.models.gru import GRUEncoderDecoder
 from workbench.models.stack import as_tokens
@@ -89,10 +89,7 @@ def examine(subject: Subject[Binding]) -> Diagnosis:
     """Compare every built-in role scheme, and name the simplest that can stand in for the model's own."""
     require_splits(subject.task)
     bottleneck = Bottleneck.of(subject)
-    try:
-        evidence = compare_at(bottleneck, ROLE_SCHEMES)
-    except ValueError as refusal:
-        raise Unsupported(str(refusal)) from refusal
+    evidence = compare_at(bottleneck, ROLE_SCHEMES)
     # Where most sequences have one length, counting from either end nearly works: the better fit wins.
     ranked = evidence.table.sort_values(["n_parameters", "error"])
     mechanism = next(iter(ranked["scheme"][ranked["substitution_accuracy"] >= SUFFICIENT]), UNDETERMINED)

@@ -206,14 +206,6 @@ class Rasp(Task):
             raise InputError(f"varying {', '.join(changes)} would change the model's tokens or classes")
         return varied
 
-    def with_program(self, program: SOp | str | None) -> "Rasp":
-        """A plain task on the same inputs, whose answers are a program's: by default, this task's."""
-        if program is None and type(self) is Rasp:
-            return self
-        settings = {name: getattr(self, name) for name in Rasp.model_fields}
-        settings["program"] = self.definition if program is None else program
-        return Rasp(**settings)
-
     def shifts(self) -> dict[str, Task]:
         """One length at a time, since a mixture would hide a failure at either end."""
         lengths = {1, (self.length + 1) // 2, self.length, min(2 * self.length, self.max_length)}

@@ -167,7 +167,10 @@ def test_a_users_encoder_is_read_at_its_last_state(how):
     assert found.evidence["bag-of-words"].substitution_accuracy < 0.3
     assert found.predict(torch.tensor([[5, 6, 7]])).tolist() == [[7, 6, 5]]
     assert model.training and not any(part._forward_hooks for part in model.modules())
-    if how != "packed":
+    if how == "packed":
+        with pytest.raises(wb.InputError, match="read at each digit"):
+            binding.swap_filler(model, REVERSE)
+    else:
         assert binding.swap_filler(model, REVERSE, "right-to-left").success == 1
 
 

@@ -164,13 +164,13 @@ def check(
     if n < FEWEST_SEQUENCES:
         raise InputError(f"the test needs {FEWEST_SEQUENCES} sequences or more, not {n}")
     subject: Subject[Rasp] = Subject.of(model, task, seed)
-    return _tested(subject, TracedSample(subject, task.with_program(program), n))
+    return _tested(subject, TracedSample(subject, program, n))
 
 
 def examine(subject: Subject[Rasp]) -> Hypothesis:
     """Test the task's own program, if the task's answers are that program's."""
     task, n = subject.task, max(FEWEST_SEQUENCES, round(SEQUENCES * subject.effort))
-    sample = TracedSample(subject, task.with_program(None), n)
+    sample = TracedSample(subject, None, n)
     if not sample.expected(sample.trace.codes).equal(sample.batch.targets):
         raise Unsupported(f"the answers of {type(task).__name__} are not those of its program")
     return _tested(subject, sample)

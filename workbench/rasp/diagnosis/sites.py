@@ -1,6 +1,7 @@
 """Where a transformer's attention and residual stream are, whoever wrote it."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from jaxtyping import Float
 from torch import Tensor
@@ -22,9 +23,7 @@ class TransformerSites:
     def __init__(self, subject: Subject) -> None:
         anatomy, self.subject = subject.anatomy, subject
         if anatomy.recurrent or not anatomy.patterns or any(layer.in_decoder for layer in anatomy.layers):
-            raise Unsupported(
-                "a RASP program describes a stack of attention layers, and the model is not one"
-            )
+            raise Unsupported("the model is not a stack of attention layers, which RASP describes")
         self.patterns = list(anatomy.patterns.values())
         self.attention: dict[str, tuple[str, ...]] = {}
         self.streams: dict[str, tuple[str, ...]] = {}
@@ -45,11 +44,11 @@ class TransformerSites:
 
     def capture(self, batch: Batch, sites: Iterable[str], untrained: bool = False) -> dict[str, Tensor]:
         """At all positions. An untrained model of ours has fresh weights, and any other shuffled ones."""
-        subject, model = self.subject, self.subject.anatomy.model
+        subject = self.subject
+        model: Any = subject.anatomy.model
         if untrained:
-            model = (
-                model.cfg.build(subject.seed) if isinstance(model, HookedTransformer) else subject.untrained
-            )
+            ours = isinstance(model, HookedTransformer)
+            model = model.cfg.build(subject.seed) if ours else subject.untrained
         found = probes.capture(model, subject.inside(batch), sites, device="cpu", store=False, progress=False)
         return {site: widened(x) for site, x in found.items()}
 

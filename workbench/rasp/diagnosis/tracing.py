@@ -18,8 +18,14 @@ from workbench.task import UNSCORED
 class TracedSample:
     """Sequences on which `theory`, the program under test, is defined. `real` has no BoS column."""
 
-    def __init__(self, subject: Subject[Rasp], theory: Rasp, n: int) -> None:
-        self.task, self.theory = subject.task, theory
+    def __init__(self, subject: Subject[Rasp], program: SOp | str | None, n: int) -> None:
+        self.task = theory = subject.task
+        if program is not None or type(theory) is not Rasp:
+            # A plain task, since a subclass's own `label` need not give the program's answers.
+            settings = {name: getattr(theory, name) for name in Rasp.model_fields}
+            settings["program"] = theory.definition if program is None else program
+            theory = Rasp(**settings)
+        self.theory = theory
         self.layout, self.values = theory.evaluator.layout, theory.evaluator.tables.values
         batch = replace(subject.sample(n, stream=0), latents={})
         try:
