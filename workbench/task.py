@@ -127,6 +127,10 @@ class Task(Settings):
         """Model settings that suit the task. They include `kind`, which picks the architecture."""
         return {"kind": "transformer", "n_layers": 2, "d_model": 64, "n_heads": 4}
 
+    def defaults_for(self, kind: str) -> dict[str, Any]:
+        """Changes to `default_model` that one architecture needs."""
+        return {}
+
     def default_recipe(self) -> dict[str, Any]:
         """Recipe settings that suit the task."""
         return {}

@@ -71,7 +71,7 @@ def test_every_task_has_help(task, capsys):
         ("train counting --seed -1 --out r", "a seed must be"),
         ("train counting --device gpu --out r", "unknown device"),
         (f"train counting --device cuda:{torch.cuda.device_count()} --out r", "is not available"),
-        ("train counting --length 8 --model transformer --out r", "outputs"),
+        ("train counting --length 8 --answers-at queries --model encoder-decoder --out r", "outputs"),
         ("sweep none.toml --out r", "no sweep file"),
     ],
 )

@@ -166,9 +166,12 @@ class Counting(Task):
     def default_model(self) -> dict[str, Any]:
         shared = {"positions": "none", "d_model": 32, "n_heads": 1, "d_mlp": 64}
         if self.answers_at != "prompts":
-            # One layer finds each token's region, and a second counts.
-            return {"kind": "transformer", "n_layers": 2, **shared}
+            return {"kind": "transformer", **shared, **self.defaults_for("transformer")}
         return {"kind": "encoder-decoder", "n_layers": 1, **shared, "decoder_d_mlp": 64}
+
+    def defaults_for(self, kind: str) -> dict[str, Any]:
+        # One layer finds each token's region, and a second counts.
+        return {"n_layers": 2} if kind == "transformer" else {}
 
     def default_recipe(self) -> dict[str, Any]:
         return {

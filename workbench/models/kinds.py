@@ -25,8 +25,8 @@ def config_type(kind: Any) -> type[ModelConfig]:
 
 def config_for(task: Task, settings: Mapping[str, Any]) -> ModelConfig:
     """The task's default model with some settings changed. Another `kind` keeps the defaults that it has."""
-    defaults = {**task.default_model(), **task.model_shape()}
-    kind = settings.get("kind", defaults["kind"])
+    kind = settings.get("kind", task.default_model()["kind"])
+    defaults = {**task.default_model(), **task.defaults_for(kind), **task.model_shape()}
     config = config_type(kind)
     kept = {name: value for name, value in defaults.items() if name in config.model_fields}
     return config(**{**kept, **settings, "kind": kind})

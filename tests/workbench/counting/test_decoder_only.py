@@ -186,7 +186,7 @@ def test_a_recurrent_model_gets_the_general_diagnosis():
 
 
 def test_the_default_form_trains_a_transformer_as_the_brackets_form_does(tmp_path):
-    model, recipe = {"kind": "transformer", "n_layers": 2, "d_model": 8}, {"steps": 4, "batch_size": 8}
+    model, recipe = {"kind": "transformer", "d_model": 8}, {"steps": 4, "batch_size": 8}
     plain = wb.train(PLAIN, model, recipe, out=tmp_path / "run", progress=False)
     placed = wb.train(BRACKETS, model, recipe, progress=False)
     torch.testing.assert_close(
