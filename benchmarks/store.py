@@ -2,12 +2,12 @@
 
 import argparse
 import json
-import resource
 import sys
 import tempfile
 import time
 
 import pandas as pd
+import psutil
 import torch
 from torch import nn
 
@@ -17,6 +17,10 @@ LENGTH, WIDTH, VOCABULARY = 128, 128, 16
 
 
 def peak_gigabytes() -> float:
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset / 1e9
+    import resource
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
         1e9 if sys.platform == "darwin" else 1e9 / 1024
     )

@@ -1,6 +1,8 @@
 """What every command shares: a parser whose errors are one line, and the exit status for bad input."""
 
 import argparse
+import codecs
+import io
 import os
 import shlex
 import sys
@@ -9,6 +11,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from workbench.errors import InputError
+
+_IN_ASCII = str.maketrans({"≥": ">=", "≤": "<=", "−": "-", "→": "->", "≈": "~", "√": "sqrt ", "⊗": "(x)"})
 
 
 class Parser(argparse.ArgumentParser):
@@ -28,8 +32,19 @@ def command_line(*words: str) -> str:
     return shlex.join(["python", "-m", "workbench", *words])
 
 
+def _respell(error: Any) -> tuple[bytes, int]:
+    return error.object[error.start : error.end].translate(_IN_ASCII).encode(
+        "ascii", "backslashreplace"
+    ), error.end
+
+
 def exit_status(main: Callable[[list[str]], int | None], arguments: list[str]) -> int:
     """Run a command. Bad input gives one line and 2, and Ctrl-C gives 130."""
+    # A pipe on Windows takes only the characters of the local code page.
+    codecs.register_error("respell", _respell)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="respell")
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: print(f"notice: {message}", file=sys.stderr)
         try:

@@ -5,8 +5,9 @@ import json
 import os
 import shutil
 import uuid
+import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -34,9 +35,30 @@ def write_file(path: Path, content: bytes | str) -> None:
             file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
-        temporary.replace(path)
+        move_file(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def move_file(source: Path, path: Path) -> None:
+    """Windows cannot replace a CSV file that is open in a spreadsheet, so the new one waits beside it."""
+    was_waiting = _waiting(path).exists()
+    source.replace(_waiting(path) if path.suffix == ".csv" else path)
+    if _latest(path) != path and not was_waiting:
+        remedy = "close it, and it is brought up to date when the workbench next writes or reads it"
+        warnings.warn(f"{path} is open in another program: {remedy}", stacklevel=2)
+
+
+def _waiting(path: Path) -> Path:
+    return path.with_name(f".{path.name}.newer")
+
+
+def _latest(path: Path) -> Path:
+    """Put any waiting copy in place if that is possible, and say where the newest content is."""
+    with suppress(OSError):
+        if _waiting(path).exists():
+            _waiting(path).replace(path)
+    return _waiting(path) if _waiting(path).exists() else path
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -58,7 +80,7 @@ def csv_text(table: pd.DataFrame) -> str:
 def read_csv(path: Path, columns: Iterable[str], **options: Any) -> pd.DataFrame:
     """A table that `csv_text` wrote with at least these columns. `options` are pandas's."""
     try:
-        content = path.read_bytes()
+        content = _latest(path).read_bytes()
         # Pandas would take half a row, or zeroed bytes, for data.
         if b"\0" in content or not content.endswith(b"\n"):
             raise ValueError("it is cut short or zeroed")

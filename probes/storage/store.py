@@ -15,7 +15,7 @@ import tempfile
 import uuid
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -23,7 +23,7 @@ from typing import Any, BinaryIO
 import pandas as pd
 import platformdirs
 import torch
-from filelock import FileLock, Timeout
+from filelock import FileLock
 from torch import Tensor
 
 from probes.storage.mapped import map_tensor
@@ -73,7 +73,7 @@ class Store:
         return pd.DataFrame(rows, columns=["key", "model", "sites", "bytes", "last_used"])
 
     def clear(self) -> None:
-        """Delete every entry. Tensors that were already returned stay valid."""
+        """Delete every entry. Tensors already returned stay valid: Windows keeps the entries they map."""
         self._evict(down_to=0)
 
     def read(
@@ -127,13 +127,11 @@ class Store:
             tensors = _in_memory(checked, layout, device)
             # The result is already at hand: a full or read-only disk costs only the caching.
             if digest:
-                with suppress(OSError), self._new_entry(digest, layout, size, model, seal) as files:
-                    _write([tensors], files)
+                with suppress(OSError):
+                    self._save([tensors], digest, layout, size, model, seal)
             return tensors
         try:
-            with self._new_entry(digest, layout, size, model, seal) as files:
-                _write(checked, files)
-                return {site: map_tensor(files[site], *layout[site]) for site in layout}
+            return self._save(checked, digest, layout, size, model, seal)
         except OSError as error:
             raise OSError(
                 error.errno,
@@ -141,37 +139,52 @@ class Store:
                 "capture fewer sites or positions, raise the budget, or choose another folder",
             ) from None
 
-    @contextmanager
-    def _new_entry(
-        self, digest: str | None, layout: dict[str, Any], size: int, model: str, seal: str
-    ) -> Iterator[dict[str, BinaryIO]]:
+    def _save(
+        self,
+        parts: Iterable[Part],
+        digest: str | None,
+        layout: dict[str, Any],
+        size: int,
+        model: str,
+        seal: str,
+    ) -> Part:
+        """Write the parts to files, and map those if they are beyond the budget."""
         self.folder.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
             if digest is None:
-                yield {site: stack.enter_context(tempfile.TemporaryFile(dir=self.folder)) for site in layout}
-                return
+                files: dict[str, BinaryIO] = {
+                    site: stack.enter_context(tempfile.TemporaryFile(dir=self.folder)) for site in layout
+                }
+                _write(parts, files)
+                return {site: map_tensor(files[site], *layout[site]) for site in layout}
+            # Any entry of this name could not be read.
+            self._discard(self.folder / digest)
             self._evict(down_to=self.cap - size)
-            partial = self.folder / f"partial-{uuid.uuid4().hex}"
-            lock = partial.with_suffix(".lock")
+            entry = self.folder / f"partial-{uuid.uuid4().hex}"
+            lock = entry.with_suffix(".lock")
             stack.callback(lock.unlink, missing_ok=True)
             # The lock dies with its process, which tells a killed writer from a slow one.
             stack.enter_context(FileLock(lock))
-            stack.callback(shutil.rmtree, partial, ignore_errors=True)
-            partial.mkdir()
-            with ExitStack() as files:
-                paths = {site: partial / f"{number}.bin" for number, site in enumerate(layout)}
-                opened = {site: files.enter_context(path.open("w+b")) for site, path in paths.items()}
-                yield dict(opened)
-                checksums = [_checksum(file) for file in opened.values()]
+            stack.callback(shutil.rmtree, entry, ignore_errors=True)
+            entry.mkdir()
+            names = {site: f"{number}.bin" for number, site in enumerate(layout)}
+            with ExitStack() as writing:
+                files = {site: writing.enter_context((entry / names[site]).open("w+b")) for site in layout}
+                _write(parts, files)
+                checksums = [_checksum(file) for file in files.values()]
             sites = {
                 site: (shape, str(dtype).removeprefix("torch.")) for site, (shape, dtype) in layout.items()
             }
             manifest = _manifest(model, sites, checksums, seal)
-            (partial / _MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
-            # An entry that is there by now is damaged, or another writer's copy of the same values.
-            self._discard(self.folder / digest)
+            (entry / _MANIFEST).write_text(json.dumps(manifest), encoding="utf-8")
+            # Windows renames nothing that is mapped, so this comes first. Another writer may have won.
             with suppress(OSError):
-                partial.rename(self.folder / digest)
+                entry = entry.rename(self.folder / digest)
+            return {
+                site: map_tensor(stack.enter_context((entry / names[site]).open("rb")), *layout[site])
+                for site in layout
+                if size > self.budget
+            }
 
     def _by_last_use(self) -> list[tuple[int, int, Path]]:
         found = []
@@ -188,7 +201,7 @@ class Store:
     def _evict(self, down_to: int) -> None:
         for partial in self._children(_PARTIAL):
             lock = partial.with_suffix(".lock")
-            with suppress(Timeout):
+            with suppress(OSError):
                 with FileLock(lock, timeout=0):
                     shutil.rmtree(partial, ignore_errors=True)
                 lock.unlink(missing_ok=True)

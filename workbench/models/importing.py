@@ -62,7 +62,7 @@ def import_model(
         raise InputError(f"{source}: {error}" if isinstance(source, str | Path) else str(error)) from None
     if assumed:
         told = ", ".join(
-            f"{name}={value!r}" if name != "attn_scale" else f"{name}=√d_head"
+            f"{name}={value!r}" if name != "attn_scale" else f"{name}=sqrt(d_head)"
             for name, value in assumed.items()
         )
         print(f"Assumed {told}, which the checkpoint does not say. Pass others if these are wrong.")

@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from workbench.errors import InputError
-from workbench.files import read_versioned, require_own_folder, write_file
+from workbench.files import move_file, read_versioned, require_own_folder, write_file
 from workbench.pages.rendering import TEMPLATES, Page
 from workbench.pages.single_file import assets, self_contained
 from workbench.report.recovery import DAMAGE, RESULTS, RUN, recover_pages
@@ -44,9 +44,11 @@ def add_pages(pages: Sequence[Page], out: Path) -> None:
         for name, text in contents.items():
             write_file(staging / name, text)
         for name in contents:
-            (staging / name).replace(out / name)
+            move_file(staging / name, out / name)
         for name in {name for page in earlier for name in page.tables} - set(contents):
-            (out / name).unlink(missing_ok=True)
+            # A table that no page links to any more may be open in a spreadsheet.
+            with suppress(FileNotFoundError, PermissionError):
+                (out / name).unlink()
 
 
 @contextmanager
