@@ -114,16 +114,18 @@ def diagnose(model: "nn.Module", task: "Task", seed: int = 0, effort: float = 1.
     """
     from workbench.diagnosis import Diagnosis
     from workbench.subject import Subject
+    from workbench.threads import free_threads
 
-    subject, refusal = Subject.of(model, task, seed, effort), None
-    if task.kind in BY_TASK:
-        try:
-            found: Diagnosis = BY_TASK[task.kind].part("diagnosis", "examine")(subject)
-            return found
-        except ValueError as error:
-            if not is_refusal(error):
-                raise
-            refusal = str(error)
+    with free_threads():
+        subject, refusal = Subject.of(model, task, seed, effort), None
+        if task.kind in BY_TASK:
+            try:
+                found: Diagnosis = BY_TASK[task.kind].part("diagnosis", "examine")(subject)
+                return found
+            except ValueError as error:
+                if not is_refusal(error):
+                    raise
+                refusal = str(error)
     return Diagnosis(subject=subject, refusal=refusal)
 
 

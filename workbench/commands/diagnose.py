@@ -37,8 +37,9 @@ def _diagnosed(given: argparse.Namespace) -> str:
     if caveat:
         print(f"notice: {caveat}")
     from workbench.devices import default_device
+    from workbench.threads import free_threads
 
-    with default_device(given.device):
+    with default_device(given.device), free_threads():
         diagnosis = diagnose(model, task, given.seed, given.effort)
         if given.html:
             diagnosis.write_html(given.html, f"{Path(given.model).name} on {type(task).__name__}")

@@ -18,6 +18,7 @@ from workbench.errors import is_refusal
 from workbench.findings import Figure, Table
 from workbench.subject import Subject
 from workbench.task import Task
+from workbench.threads import free_threads
 
 Items = tuple[str | Figure | Table, ...]
 
@@ -87,7 +88,8 @@ class Results(Mapping[str, Any]):
         if name not in self._gathered and self._reason(name) is None:
             self.subject = self.subject.as_it_was()
             try:
-                self._gathered[name] = _kinds()[name].gather(self)
+                with free_threads():
+                    self._gathered[name] = _kinds()[name].gather(self)
             except ValueError as refusal:
                 if not is_refusal(refusal):
                     raise

@@ -16,6 +16,7 @@ from workbench.report.bundle import add_pages, check_folder
 from workbench.report.provenance import provenance_section
 from workbench.report.recovery import RUN
 from workbench.studies import BY_TASK, STUDIES, diagnose, load, task_type
+from workbench.threads import free_threads
 from workbench.training.runs import Run
 
 
@@ -38,6 +39,7 @@ def build_report(
     return [page.name for page in pages if page.error]
 
 
+@free_threads()
 def _compute(name: str, key: str) -> Page:
     try:
         chapter = STUDIES[name].part("chapter", "chapter")
@@ -49,6 +51,7 @@ def _compute(name: str, key: str) -> Page:
     return page
 
 
+@free_threads()
 def _run_chapter(run: Run) -> Chapter:
     chapter = _study_chapter(run) or diagnose(run.model, run.task).chapter(
         f"{run.name} on {type(run.task).__name__}"

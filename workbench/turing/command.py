@@ -45,18 +45,14 @@ def main(arguments: list[str]) -> None:
     tape = machine.checked(given.input)
     check_limits(given.max_steps, given.max_tokens)
 
+    from workbench.threads import free_threads
     from workbench.turing.running import run
 
-    outcome = run(
-        machine,
-        tape,
-        space=given.space,
-        universal=given.universal,
-        max_steps=given.max_steps,
-        max_tokens=given.max_tokens,
-        device=given.device,
-        progress=True,
-    )
+    with free_threads():
+        outcome = run(
+            machine, tape, space=given.space, universal=given.universal,
+            max_steps=given.max_steps, max_tokens=given.max_tokens, device=given.device, progress=True,
+        )  # fmt: skip
     if given.json:
         print(json.dumps(outcome.to_json(), indent=2))
     else:
