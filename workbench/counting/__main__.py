@@ -25,6 +25,7 @@ def main(arguments: list[str]) -> None:
     from workbench.counting.checkpoints import development
     from workbench.counting.recorded import Recorded
     from workbench.counting.task import Counting
+    from workbench.threads import free_threads
     from workbench.training.record import Record
     from workbench.training.runs import load_run
     from workbench.training.sweeps.results import read_sweep
@@ -32,7 +33,7 @@ def main(arguments: list[str]) -> None:
     Recorded.require_room(given.out)
     if given.what == "development":
         run = load_run(given.folder, Counting, given.device)
-        trained_by, table = run.record.command, development(run).table
+        trained_by, table = run.record.command, free_threads()(development)(run).table
     else:
         trained_by = read_sweep(given.folder).command
         folders = [config.parent for config in sorted(given.folder.glob("runs/*/config.json"))]
@@ -40,7 +41,7 @@ def main(arguments: list[str]) -> None:
         if not folders:
             raise InputError(f"{given.folder} holds no finished run")
         runs = (load_run(folder, Counting, given.device) for folder in tqdm(folders, unit="model"))
-        table = pd.concat(map(audit_run, runs), ignore_index=True)
+        table = pd.concat(map(free_threads()(audit_run), runs), ignore_index=True)
     command = shlex.join(["python", "-m", "workbench.counting", *arguments])
     Recorded(table, command, trained_by).write(given.out)
     print(f"{given.out}: {len(table)} rows")
