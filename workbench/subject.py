@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import count
 from typing import Any, Generic, Self, TypeVar
 
 import torch
@@ -13,8 +14,8 @@ from jaxtyping import Float, Int
 from torch import Tensor, nn
 
 import probes
-from probes.hooks.anatomy import Anatomy, anatomy_of
-from probes.hooks.running import Feed, default_batch_size, device_of, evaluating
+from probes.hooks.anatomy import MOST_ADDED, Anatomy, anatomy_of
+from probes.hooks.running import Feed, default_batch_size, device_of, evaluating, forward, logits_of
 from workbench.errors import InputError
 from workbench.models.adapting import Adapted
 from workbench.models.conversion import as_workbench
@@ -121,9 +122,14 @@ class Subject(Generic[AnyTask]):
         most = max(self.width + 1, min(_FURTHEST_STRETCH * self.width, _LONGEST_TRIED))
         return longest_input(self.model, self.task, unpadded(self._example), most) or math.inf
 
-    @cached_property
+    @property
     def anatomy(self) -> Anatomy:
-        """Its sites belong to `anatomy.model`, which reads `inside(batch)`."""
+        """The parts whose positions are those of `inside(batch)`, which `anatomy.model` reads."""
+        return Anatomy(self.full_anatomy.model) if self.full_anatomy.added else self.full_anatomy
+
+    @cached_property
+    def full_anatomy(self) -> Anatomy:
+        """Also of a model that adds positions of its own, which stand before those of `inside(batch)`."""
         model, streams = self.model, []
         if isinstance(model, Adapted):
             model, streams = model.changed(prepares=False), [f"module.{name}" for name in model.streams]
@@ -138,6 +144,18 @@ class Subject(Generic[AnyTask]):
     def offset(self) -> int:
         """How many positions of an adapted model's prefix come before the task's first."""
         return len(self.model.prefix) if isinstance(self.model, Adapted) else 0
+
+    @cached_property
+    def has_class_token(self) -> bool:
+        """Whether the answers are read off the first position alone, and that is one of the model's own."""
+        anatomy, inside = self.full_anatomy, self.inside(unpadded(self._example)).to(self.device)
+        if anatomy.recurrent or not (self.offset + anatomy.added and anatomy.streams):
+            return False
+        feed, site = Feed.of(inside), anatomy.streams[-1][1]
+        with evaluating(anatomy.model):
+            intact = logits_of(forward(anatomy.model, feed))
+            with probes.edit(anatomy.model, site, lambda x: torch.cat([x[:, :1], -x[:, 1:]], 1)):
+                return logits_of(forward(anatomy.model, feed)).allclose(intact)
 
     def inside(self, batch: Batch) -> Batch:
         """The batch as the model's layers see it: in its own token numbers, and after its prefix."""
@@ -159,8 +177,9 @@ class Subject(Generic[AnyTask]):
     def _example(self) -> Batch:
         """A few long sequences; not as many as they have positions, so that the axes can be told apart."""
         batch = longest_first(self.sample(64, stream=0))
-        lengths = {x.tokens.shape[-1] + extra for x in (batch, unpadded(batch)) for extra in (0, self.offset)}
-        return batch[: next(size for size in range(5, 10) if size not in lengths)]
+        extras = {0, *range(self.offset, self.offset + MOST_ADDED + 1)}
+        lengths = {x.tokens.shape[-1] + extra for x in (batch, unpadded(batch)) for extra in extras}
+        return batch[: next(size for size in count(5) if size not in lengths)]
 
     @cached_property
     def _cost(self) -> int:

@@ -23,6 +23,7 @@ from probes.hooks.tracing import Call, Opened, Opening, Value, Watching, bottlen
 _ATTENDS = ("softmax", "scaled_dot_product_attention", "multi_head_attention_forward")
 _RECURS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _ADDS = ("add", "iadd", "radd")
+MOST_ADDED = 4
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ class Anatomy:
     carriers: tuple[str, ...] = ()
     """All that a position passes on to later ones: each layer's input, or its recurrent state."""
     recurrent: bool = False
+    added: int = 0
+    """How many positions the model itself puts before the input's, such as a CLS token."""
 
     @property
     def patterns(self) -> dict[str, str]:
@@ -84,12 +87,14 @@ def _firings(model: nn.Module, site: str, example: Feed) -> list[Tensor]:
     return []
 
 
-def _heads(model: nn.Module, sites: Sequence[str], example: Feed) -> dict[str, range]:
+def _heads(
+    model: nn.Module, sites: Sequence[str], example: Feed, keys: int | None = None
+) -> dict[str, range]:
     """All of a layer's heads, or none. A module that several layers share has one name for them all."""
     heads, first = {}, 0
     for site in sites:
         seen = _firings(model, site, example[:1])
-        if len(seen) != 1 or seen[0].ndim != 4:
+        if len(seen) != 1 or seen[0].ndim != 4 or keys not in (None, seen[0].shape[-1]):
             return {}
         heads[site], first = range(first, first + seen[0].shape[1]), first + seen[0].shape[1]
     return heads
@@ -110,7 +115,7 @@ def _from_hook_names(model: nn.Module, example: Feed) -> Anatomy | None:
         numbers[side] += 1
         own = {"state": name} if recurrent else {"attention": "hook_attn_out", "MLP": "hook_mlp_out"}
         sites = {part: f"{path}.{site.rpartition('.')[2]}" for part, site in own.items()}
-        parts = {part: (site,) for part, site in sites.items() if site in names}
+        parts: dict[str, tuple[str, ...]] = {part: (site,) for part, site in sites.items() if site in names}
         if not hasattr(model.get_submodule(path), "mlp"):
             parts.pop("MLP", None)
         pattern = f"{path}.attn.hook_pattern"
@@ -123,7 +128,27 @@ def _from_hook_names(model: nn.Module, example: Feed) -> Anatomy | None:
             streams.append((f"after {label}", after if after in names else name))
             carriers.append(name)
     any_recurrent = any("state" in layer.parts for layer in layers)
-    return Anatomy(model, tuple(layers), tuple(streams), tuple(carriers), any_recurrent) if layers else None
+    if not layers:
+        return None
+    added = 0
+    # A module around a hooked model may give it more positions than its own input has.
+    if carriers and not any_recurrent and not hasattr(model, "hook_dict"):
+        passes = [_firings(model, carriers[0], feed) for feed in _differing(example)]
+        added = passes[0][0].shape[1] - example.length if len(passes[0]) == 1 else 0
+        if added and not _starts_with(added, *(seen[0].transpose(0, 1) for seen in passes)):
+            return Anatomy(model)
+    return Anatomy(model, tuple(layers), tuple(streams), tuple(carriers), any_recurrent, added)
+
+
+def _differing(example: Feed) -> tuple[Feed, Feed]:
+    """The example, and one with another token at every position."""
+    return example, replace(example, main=(example.main == 0).to(example.main))
+
+
+def _starts_with(added: int, one: Tensor, other: Tensor) -> bool:
+    """Whether two embeddings, with the positions first, differ at all but the first few."""
+    changed = (one != other).flatten(1).any(1)
+    return added > 0 and bool(changed[added:].all() and not changed[:added].any())
 
 
 class _Graph:
@@ -135,19 +160,44 @@ class _Graph:
         self.grid = len(example), example.length
         self.openings: dict[str, Opening] = {}
 
+    def _cuts(self) -> list[int]:
+        """The streams. They are longer than the input if the model starts with tokens of its own."""
+        narrow, found, length = sorted(bottlenecks(self.values)), {}, self.example.length
+        for added in range(MOST_ADDED + 1):
+            self.grid = len(self.example), length + added
+            cuts = [number for number in narrow if self._is_stream(number)]
+            if not added or (cuts and _starts_with(added, *self._passes(cuts[0]))):
+                found[self.grid] = cuts
+        self.grid = max(found, key=lambda grid: len(found[grid]))
+        return found[self.grid]
+
+    def _passes(self, stream: int) -> list[Tensor]:
+        """A stream on two inputs that share no token, with its positions first."""
+        seen = []
+
+        def visit(call: Call, value: Tensor, _: Any) -> None:
+            if call == self.values[stream].call:
+                seen.append(value.movedim(int(value.shape[0] == self.grid[0]), 0).clone())
+
+        for feed in _differing(self.example):
+            with Watching(self.model, visit):
+                calling.call(self.model, feed)
+        return seen
+
     def anatomy(self) -> Anatomy:
-        cuts = sorted(n for n in bottlenecks(self.values) if self._is_stream(n))
+        cuts = self._cuts()
         ends = [*cuts, len(self.values) - 1] if cuts else []
         layers: list[Layer] = []
         inputs: list[int] = []
         outputs: list[int | None] = []
         for start, stop in pairwise(ends):
             parts, attends = self._branches(start, stop), self._attention_between(start, stop)
-            if not parts and not attends:
+            heads = self._heads(attends)
+            if not parts and not heads:
                 continue
             # A layer starts with whatever moves information between positions.
             if not layers or attends or set(parts) != {"MLP"} or "MLP" in layers[-1].parts:
-                layers.append(Layer(f"L{len(layers)}", {}, self._heads(attends)))
+                layers.append(Layer(f"L{len(layers)}", {}, heads))
                 inputs.append(start)
                 outputs.append(None)
             layers[-1].parts.update(parts)
@@ -168,7 +218,8 @@ class _Graph:
             if not layers and len(cuts) > 2:
                 streams.append(("last hidden layer", self._open(cuts[-1 - (cuts[-1] == ends[-1])])))
         opened = Opened(self.model, self.openings)
-        return Anatomy(opened, tuple(layers), tuple(streams), tuple(carriers), bool(states))
+        added = self.grid[1] - self.example.length
+        return Anatomy(opened, tuple(layers), tuple(streams), tuple(carriers), bool(states), added)
 
     def _is_stream(self, number: int) -> bool:
         value = self.values[number]
@@ -197,7 +248,7 @@ class _Graph:
             ]
             which = str(within.index(number)) if len(within) > 1 else ""
             sites.append(".".join(filter(None, ["model", path])) + f":pattern{which}")
-        return _heads(Opened(self.model, {}), sites, self.example)
+        return _heads(Opened(self.model, {}), sites, self.example, self.grid[1])
 
     def _branches(self, start: int, stop: int) -> dict[str, tuple[str, ...]]:
         """If one stream is the one before it plus some terms: those terms, by what they are."""

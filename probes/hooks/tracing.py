@@ -99,7 +99,11 @@ def trace(model: nn.Module, feed: Feed) -> list[Value]:
     known: dict[int, tuple[int, Tensor, int]] = {id(feed.main): (0, feed.main, feed.main._version)}
 
     def note(call: Call, output: Tensor, arguments: Sequence[Any]) -> None:
-        parents = tuple(dict.fromkeys(known[id(x)][0] for x in tree_flatten(arguments)[0] if id(x) in known))
+        # `expand_as` and its like take only a shape or a type from their second tensor.
+        read = tree_flatten(arguments)[0][
+            : 1 if call.function.endswith("_as") or call.function == "to" else None
+        ]
+        parents = tuple(dict.fromkeys(known[id(x)][0] for x in read if id(x) in known))
         # A padding mask made from the tokens is no path for their content, and nor is a tensor of zeros.
         borrows_shape = call.function.endswith("_like") or call.function.startswith("new_")
         # A call such as `.to` may hand back its argument, which the model still holds under its old name.

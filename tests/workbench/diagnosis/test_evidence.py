@@ -228,3 +228,61 @@ def test_a_new_kind_of_evidence_needs_only_its_class(monkeypatch):
     size = found.to_json()["results"]["size"]["weights"]
     assert f"It has {size} weights." in str(found)
     assert "Its size" in [section.title for section in found.chapter().sections]
+
+
+class WithItsOwnBos(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = copier()
+
+    def forward(self, tokens):
+        return self.inner(F.pad(tokens, (1, 0)))[:, 1:]
+
+
+class Shorter(Previous):
+    length: int = LENGTH - 1
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_position_that_the_model_adds_moves_no_evidence(padded):
+    found = wb.diagnose(WithItsOwnBos(), Shorter(padded=padded), effort=0.3).results
+    assert found["components"].table.query("matters and kind == 'head'")["component"].tolist() == ["L0H1"]
+    assert "L0H1 attends to the previous position" in found["attention"].summary()
+    assert set(found["variables"].table.query("decodable")["variable"]) == {"previous"}
+
+
+class First(Previous):
+    def draw(self, n, generator):
+        batch = super().draw(n, generator)
+        return wb.Batch(batch.tokens, batch.tokens[:, :1], mask=batch.mask)
+
+    def annotate(self, batch):
+        return {"first": batch.tokens[:, 0], "second": batch.tokens[:, 1]}
+
+
+class Pooled(nn.Module):
+    """Its CLS token fetches the input's first token. With `last`, it stands after the input."""
+
+    def __init__(self, last=False):
+        super().__init__()
+        self.last, self.gain = last, nn.Parameter(torch.eye(VALUES))
+
+    def forward(self, tokens):
+        x = F.pad(F.one_hot(tokens, VALUES).float(), (0, 0, 0, 1) if self.last else (0, 0, 1, 0))
+        scores = torch.zeros(x.shape[1], x.shape[1]).fill_diagonal_(50)
+        scores[-self.last, 1 - self.last] = 100
+        x = x + ((scores + 0 * x[:, None, :, :1]).softmax(-1) @ x[:, None] @ self.gain)[:, 0]
+        return x[:, -self.last]
+
+
+def test_a_sequences_variable_is_probed_at_the_cls_token():
+    found = wb.diagnose(Pooled(), First(), effort=0.3).results
+    assert "L0H0 attends to position 0 (100%) from where it answers" in found["attention"].summary()
+    assert found["variables"]._best().set_index("variable")["score"]["first"] == 1
+    assert found["variables"]._best().set_index("variable")["score"]["second"] < 0.3
+
+
+def test_a_model_whose_positions_cannot_be_matched_is_scored_and_not_opened():
+    diagnosis = wb.diagnose(Pooled(last=True), First(), effort=0.3)
+    assert diagnosis.accuracy == 1
+    assert set(diagnosis.left_out) == {"components", "attention", "variables"}

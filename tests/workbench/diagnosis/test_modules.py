@@ -159,7 +159,8 @@ class Inline(Nano):
     """All its attention is computed in its own forward."""
 
     def forward(self, idx):
-        x = self.embed(idx) + self.places[: idx.shape[1]]
+        x = self.embed(idx)
+        x = x + self.places[: idx.shape[1]].expand_as(x).to(x)
         for mixer, mlp in zip(self.mixers, self.mlps, strict=True):
             x = x + mixer.forward(x)
             x += mlp(x)

@@ -37,14 +37,14 @@ class Components(Evidence):
 
     @classmethod
     def missing(cls, subject: Subject) -> str | None:
-        if any(layer.parts or layer.heads for layer in subject.anatomy.layers):
+        if any(layer.parts or layer.heads for layer in subject.full_anatomy.layers):
             return None
         return "no residual block, attention layer or recurrent state was found in the model"
 
     @classmethod
     def gather(cls, results: Results) -> Self:
         subject = results.subject
-        model, layers = subject.anatomy.model, subject.anatomy.layers
+        model, layers = subject.full_anatomy.model, subject.full_anatomy.layers
         cost = subject.width * sum(layer.n_heads + 3 * len(layer.parts) for layer in layers)
         # Sequences of one length stand together, for a model that must run them without their padding.
         drawn = longest_first(subject.sample(subject.rows(0.6, cost, least=48, most=1024), _STREAM))
@@ -96,7 +96,7 @@ class Components(Evidence):
             sentences.append(f"{start} {listed(falls[:_MOST_NAMED])}.")
         if len(needed) > _MOST_NAMED:
             sentences.append(f"It falls less for {len(needed) - _MOST_NAMED} more of {len(finest)} parts.")
-        apart = layers["layer"].map(finest.groupby("layer")["drop"].sum())
+        apart = layers["layer"].map(finest.groupby("layer")["drop"].sum()).astype(float)
         sentences += [
             f"The parts of {row.layer} back each other up: with all ablated, it is {percent(row.accuracy)}."
             for row in layers[layers["matters"] & (layers["drop"] > 2 * apart + MATTERS)][:2].itertuples()
@@ -136,7 +136,7 @@ class Components(Evidence):
 
 def _for_the_layers(subject: Subject, batch: Batch) -> Batch:
     """The inputs of `anatomy.model`, with targets in the shape of its logits."""
-    inside, model = subject.inside(batch), subject.anatomy.model
+    inside, model = subject.inside(batch), subject.full_anatomy.model
     with evaluating(model):
         own = logits_of(forward(model, Feed.of(inside[:8]))).cpu()
     expected, counted = subject.logits(batch[:8]).argmax(-1), batch.targets != UNSCORED

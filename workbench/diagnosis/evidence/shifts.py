@@ -105,7 +105,8 @@ class Shifts(Evidence):
 
 def _not_run(note: str) -> str:
     """The cause, without the remedy: nobody asked for this shift."""
-    return f"not run, as {note.partition(': ')[0] if 'context' in note else note}"
+    raises = note.startswith("the model cannot be run")
+    return f"not run, as {'the model raises an error on it' if raises else note.partition(': ')[0]}"
 
 
 def _shifts_of(task: Task) -> dict[str, Task]:

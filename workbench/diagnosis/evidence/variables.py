@@ -46,7 +46,7 @@ class Variables(Evidence):
     def missing(cls, subject: Subject) -> str | None:
         if not subject.sample(2, _STREAM).latents:
             return "the task names no variables; give its class an `annotate(batch)` to probe for them"
-        if not subject.anatomy.streams:
+        if all(label == "embedding" for label, _ in subject.full_anatomy.streams):
             return "no residual stream or recurrent state was found; name them with wb.adapt(streams=...)"
         return None
 
@@ -56,21 +56,23 @@ class Variables(Evidence):
         n = subject.rows(0.3, 2 * subject.width, least=64, most=min(4096, max(64, _TOKENS // subject.width)))
         # A repeated input would be on both sides of the probes' split.
         batch = longest_first(without_repeats(subject.sample(n, _STREAM)))
-        classes, numbers, skipped = _labels(batch)
+        before = subject.offset + subject.full_anatomy.added
+        seen = _with_class_token(batch, before) if subject.has_class_token else batch
+        classes, numbers, skipped = _labels(seen)
         if not classes and not numbers:
             raise Unsupported("; ".join(f"`{name}` {why}" for name, why in skipped.items()))
-        tables = []
+        tables, first = [], before if seen is batch else 0
         probe = partial(
             probes.probe_all,
-            mask=batch.mask,
-            tokens=batch.tokens,
+            mask=seen.mask,
+            tokens=seen.tokens,
             standardize=True,
             alpha=0.1,
             seed=subject.seed,
         )
-        for label, site in subject.anatomy.streams:
+        for label, site in subject.full_anatomy.streams:
             own, untrained = (
-                {label: subject.capture(batch, site, untrained, store=False)[site][:, subject.offset :]}
+                {label: subject.capture(batch, site, untrained, store=False)[site][:, first:]}
                 for untrained in (False, True)
             )
             tables += [
@@ -157,6 +159,23 @@ def _score(row: Any) -> str:
     if row.metric == "r2":
         return f"R² {row.score:.2f}, control {row.control:.2f}"
     return f"{percent(row.score)}, control {percent(row.control)}"
+
+
+def _with_class_token(batch: Batch, before: int) -> Batch:
+    """The model's own first positions too, with the answer at the very first."""
+
+    def longer(x: Tensor, value: int) -> Tensor:
+        return torch.cat([x.new_full((len(x), before, *x.shape[2:]), value), x], 1)
+
+    tokens = longer(batch.tokens.long(), int(batch.tokens.max()) + 1)
+    targets = torch.full_like(tokens, UNSCORED).index_fill(1, torch.tensor(0), 0)
+    latents = {
+        name: longer(x if x.is_floating_point() else x.long(), UNSCORED)
+        if x.shape[:2] == batch.tokens.shape
+        else x
+        for name, x in batch.latents.items()
+    }
+    return Batch(tokens, targets, latents, mask=None if batch.mask is None else longer(batch.mask, 1))
 
 
 def _labels(batch: Batch) -> tuple[dict[str, Tensor], dict[str, Tensor], dict[str, str]]:
