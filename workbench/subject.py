@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,6 +12,7 @@ from typing import Any, Generic, Self, TypeVar
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 import probes
 from probes.hooks.anatomy import MOST_ADDED, Anatomy, anatomy_of
@@ -122,18 +123,14 @@ class Subject(Generic[AnyTask]):
         most = max(self.width + 1, min(_FURTHEST_STRETCH * self.width, _LONGEST_TRIED))
         return longest_input(self.model, self.task, unpadded(self._example), most) or math.inf
 
-    @property
-    def anatomy(self) -> Anatomy:
-        """The parts whose positions are those of `inside(batch)`, which `anatomy.model` reads."""
-        return Anatomy(self.full_anatomy.model) if self.full_anatomy.added else self.full_anatomy
-
     @cached_property
-    def full_anatomy(self) -> Anatomy:
-        """Also of a model that adds positions of its own, which stand before those of `inside(batch)`."""
+    def anatomy(self) -> Anatomy:
+        """Its sites belong to `anatomy.model`, which reads `inside(batch)`."""
         model, streams = self.model, []
         if isinstance(model, Adapted):
             model, streams = model.changed(prepares=False), [f"module.{name}" for name in model.streams]
-        return anatomy_of(model, Feed.beside(model, self.inside(unpadded(self._example))), streams)
+        example = unpadded(self._example)
+        return anatomy_of(model, Feed.beside(model, self._prepared(example)[0]), streams)
 
     @cached_property
     def untrained(self) -> nn.Module:
@@ -142,14 +139,18 @@ class Subject(Generic[AnyTask]):
 
     @property
     def offset(self) -> int:
-        """How many positions of an adapted model's prefix come before the task's first."""
-        return len(self.model.prefix) if isinstance(self.model, Adapted) else 0
+        """How many positions come before the task's first: the model's own, then those of a prefix."""
+        return self.anatomy.added + len(self._prefix)
+
+    @property
+    def _prefix(self) -> Sized:
+        return self.model.prefix if isinstance(self.model, Adapted) else ()
 
     @cached_property
     def has_class_token(self) -> bool:
         """Whether the answers are read off the first position alone, and that is one of the model's own."""
-        anatomy, inside = self.full_anatomy, self.inside(unpadded(self._example)).to(self.device)
-        if anatomy.recurrent or not (self.offset + anatomy.added and anatomy.streams):
+        anatomy, inside = self.anatomy, self.inside(unpadded(self._example)).to(self.device)
+        if anatomy.recurrent or not (self.offset and anatomy.streams):
             return False
         feed, site = Feed.of(inside), anatomy.streams[-1][1]
         with evaluating(anatomy.model):
@@ -159,12 +160,17 @@ class Subject(Generic[AnyTask]):
 
     def inside(self, batch: Batch) -> Batch:
         """The batch as the model's layers see it: in its own token numbers, and after its prefix."""
-        if not isinstance(self.model, Adapted):
+        if not isinstance(self.model, Adapted) and not self.anatomy.added:
             return batch
-        tokens, mask = self.model.prepare(batch.tokens, batch.mask)
+        (tokens, mask), added = self._prepared(batch), (self.anatomy.added, 0)
+        tokens, mask = pad(tokens, added), None if mask is None else pad(mask, added, value=True)
         per_token = batch.targets.shape == batch.tokens.shape
-        targets = nn.functional.pad(batch.targets, (self.offset * per_token, 0), value=UNSCORED)
+        targets = pad(batch.targets, (self.offset * per_token, 0), value=UNSCORED)
         return Batch(tokens, targets, mask=mask).to(batch.tokens.device)
+
+    def _prepared(self, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        adapted = self.model if isinstance(self.model, Adapted) else None
+        return adapted.prepare(batch.tokens, batch.mask) if adapted else (batch.tokens, batch.mask)
 
     def capture(
         self, batch: Batch, sites: str | Iterable[str], untrained: bool = False, **options: Any
@@ -177,7 +183,7 @@ class Subject(Generic[AnyTask]):
     def _example(self) -> Batch:
         """A few long sequences; not as many as they have positions, so that the axes can be told apart."""
         batch = longest_first(self.sample(64, stream=0))
-        extras = {0, *range(self.offset, self.offset + MOST_ADDED + 1)}
+        extras = {0, *(len(self._prefix) + added for added in range(MOST_ADDED + 1))}
         lengths = {x.tokens.shape[-1] + extra for x in (batch, unpadded(batch)) for extra in extras}
         return batch[: next(size for size in count(5) if size not in lengths)]
 

@@ -58,7 +58,7 @@ class Anatomy:
     """All that a position passes on to later ones: each layer's input, or its recurrent state."""
     recurrent: bool = False
     added: int = 0
-    """How many positions the model itself puts before the input's, such as a CLS token."""
+    """How many tokens of its own, such as CLS, the model puts first. `model` takes a placeholder for each."""
 
     @property
     def patterns(self) -> dict[str, str]:
@@ -69,6 +69,7 @@ def anatomy_of(model: nn.Module, example: Feed, streams: Sequence[str] = ()) -> 
     """`example` has no padding, and a batch size that is not its length. `streams` overrides inference."""
     with evaluating(model):
         found = _from_hook_names(model, example) or _Graph(model, example).anatomy()
+        example = _after(found.added, example)
         if not streams:
             return found
         sites = tuple(name if found.model is model else f"model.{name}" for name in streams)
@@ -76,6 +77,10 @@ def anatomy_of(model: nn.Module, example: Feed, streams: Sequence[str] = ()) -> 
     return replace(
         found, streams=tuple(zip(streams, sites, strict=True)), carriers=sites, recurrent=recurrent
     )
+
+
+def _after(added: int, example: Feed) -> Feed:
+    return replace(example, main=nn.functional.pad(example.main, (added, 0)), mask=None) if added else example
 
 
 def _firings(model: nn.Module, site: str, example: Feed) -> list[Tensor]:
@@ -130,14 +135,15 @@ def _from_hook_names(model: nn.Module, example: Feed) -> Anatomy | None:
     any_recurrent = any("state" in layer.parts for layer in layers)
     if not layers:
         return None
-    added = 0
     # A module around a hooked model may give it more positions than its own input has.
     if carriers and not any_recurrent and not hasattr(model, "hook_dict"):
         passes = [_firings(model, carriers[0], feed) for feed in _differing(example)]
-        added = passes[0][0].shape[1] - example.length if len(passes[0]) == 1 else 0
-        if added and not _starts_with(added, *(seen[0].transpose(0, 1) for seen in passes)):
-            return Anatomy(model)
-    return Anatomy(model, tuple(layers), tuple(streams), tuple(carriers), any_recurrent, added)
+        if added := passes[0][0].shape[1] - example.length if len(passes[0]) == 1 else 0:
+            if not _starts_with(added, *(seen[0].transpose(0, 1) for seen in passes)):
+                return Anatomy(model)
+            found = _from_hook_names(Opened(model, {}, added), _after(added, example))
+            return found and replace(found, added=added)
+    return Anatomy(model, tuple(layers), tuple(streams), tuple(carriers), any_recurrent)
 
 
 def _differing(example: Feed) -> tuple[Feed, Feed]:
@@ -217,8 +223,8 @@ class _Graph:
             streams += [(f"after {layer.name}", self._open(n)) for layer, n in leaving if n is not None]
             if not layers and len(cuts) > 2:
                 streams.append(("last hidden layer", self._open(cuts[-1 - (cuts[-1] == ends[-1])])))
-        opened = Opened(self.model, self.openings)
         added = self.grid[1] - self.example.length
+        opened = Opened(self.model, self.openings, added)
         return Anatomy(opened, tuple(layers), tuple(streams), tuple(carriers), bool(states), added)
 
     def _is_stream(self, number: int) -> bool:

@@ -163,11 +163,15 @@ class Opening:
 
 
 class Opened(nn.Module):
-    """A model, as `model`, with some inner values passed through submodules, which makes them sites."""
+    """A model, as `model`, with some inner values passed through submodules, which makes them sites.
 
-    def __init__(self, model: nn.Module, openings: Mapping[str, Opening]) -> None:
+    If the model puts tokens of its own before its input, this takes that many `added` placeholders first, so
+    that the input, the sites and the logits all have the same positions.
+    """
+
+    def __init__(self, model: nn.Module, openings: Mapping[str, Opening], added: int = 0) -> None:
         super().__init__()
-        self.model, self.openings = model, dict(openings)
+        self.model, self.openings, self.added = model, dict(openings), added
         for name in openings:
             self.add_module(name, nn.Identity())
 
@@ -185,4 +189,8 @@ class Opened(nn.Module):
         with ExitStack() as stack:
             if hooked:
                 stack.enter_context(Watching(self.model, show, functions))
-            return calling.call(self.model, Feed(tokens, mask, {}))
+            feed = Feed(tokens[:, self.added :], None if mask is None else mask[:, self.added :], {})
+            output = calling.call(self.model, feed)
+        if self.added and (logits := logits_of(output)).shape[1:-1] == (feed.length,):
+            return nn.functional.pad(logits, (0, 0, self.added, 0))
+        return output

@@ -19,7 +19,7 @@ _AXIS = {"accuracy": "held-out accuracy", "r2": "held-out R²"}
 
 
 def _shown(score: float, metric: str) -> str:
-    return f"{score:.1%} accuracy" if metric == "accuracy" else f"R² = {score:.3f}"
+    return f"{score:.1%} accuracy" if metric == "accuracy" else f"R² = {score:z.3f}"
 
 
 @dataclass(frozen=True, eq=False)

@@ -251,6 +251,24 @@ def test_a_position_that_the_model_adds_moves_no_evidence(padded):
     assert set(found["variables"].table.query("decodable")["variable"]) == {"previous"}
 
 
+class EveryThird(Previous):
+    def draw(self, n, generator):
+        batch = super().draw(n, generator)
+        return wb.Batch(batch.tokens, batch.targets[:, ::3])
+
+    def annotate(self, batch):
+        return {}
+
+    def forward(self, model, batch):
+        return model(batch.tokens)[:, ::3], None
+
+
+def test_parts_are_ablated_where_the_tasks_forward_reads_the_logits():
+    found = wb.diagnose(copier(), EveryThird(), effort=0.3).results["components"]
+    assert found.intact == 1
+    assert found.table.query("matters and kind == 'head'")["component"].tolist() == ["L0H1"]
+
+
 class First(Previous):
     def draw(self, n, generator):
         batch = super().draw(n, generator)

@@ -304,12 +304,22 @@ def test_adapt_maps_tokens_classes_and_a_prefix():
     assert "better than guessing" in wb.diagnose(model, C3, **QUICK).warning
 
 
+class AfterBos(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, tokens):
+        return self.inner(F.pad(tokens, (1, 0)))[:, 1:]
+
+
 def test_a_prefix_does_not_move_what_the_study_patches():
     task = Simulation("flipflop", 16)
     model = trained(lambda: Encoder(layers=1, context=17), task, 600, 0.01, lambda x: F.pad(x, (1, 0)))
     found = wb.diagnose(wb.adapt(model, prefix=[0]), task, effort=0.3)
     assert found.mechanism == "flat"
     assert found.parts["spans"][0][0] == 1
+    assert wb.diagnose(AfterBos(model), task, effort=0.3).to_json() == found.to_json()
 
 
 class Padded(wb.Task):

@@ -43,23 +43,21 @@ class Attention(Evidence):
 
     @classmethod
     def missing(cls, subject: Subject) -> str | None:
-        if not any(layer.heads for layer in subject.full_anatomy.layers):
+        if not any(layer.heads for layer in subject.anatomy.layers):
             return "no softmax attention that can be read was found in the model"
         return f"attention is read up to {_LONGEST:,} positions" if subject.width > _LONGEST else None
 
     @classmethod
     def gather(cls, results: Results) -> Self:
         subject = results.subject
-        n = subject.rows(0.1, subject.width * len(subject.full_anatomy.layers), least=16, most=512)
+        n = subject.rows(0.1, subject.width * len(subject.anatomy.layers), least=16, most=512)
         batch = subject.sample(min(n, max(4, _ENTRIES // subject.width**2)), _STREAM)
-        offset = subject.offset + subject.full_anatomy.added
+        offset, real = subject.offset, subject.inside(batch).mask
         tokens = torch.nn.functional.pad(batch.tokens, (offset, 0), value=len(subject.task.vocab))
-        real = torch.ones_like(tokens, dtype=torch.bool)
-        if (mask := subject.inside(batch).mask) is not None:
-            real[:, subject.full_anatomy.added :] = mask.bool()
+        real = torch.ones_like(tokens, dtype=torch.bool) if real is None else real.bool()
         rules = _Rules(tokens.long(), real, [*subject.task.vocab], offset)
         scored, rows, patterns = batch.targets != UNSCORED, [], {}
-        for layer in subject.full_anatomy.layers:
+        for layer in subject.anatomy.layers:
             if not layer.heads:
                 continue
             queries = {"answers": scored} if layer.in_decoder else {"all": real}
@@ -75,9 +73,7 @@ class Attention(Evidence):
                     raise ValueError(f"the attention of {layer.name} is not between the input's positions")
                 patterns[name] = (pattern * used[..., None]).sum(0) / used.sum(0)[:, None].clamp(min=1)
                 # The last layer's attention from other positions reaches no answer.
-                for which, marked in [*queries.items()][
-                    -1 if layer is subject.full_anatomy.layers[-1] else 0 :
-                ]:
+                for which, marked in [*queries.items()][-1 if layer is subject.anatomy.layers[-1] else 0 :]:
                     rows += [
                         (name, which, *rule) for rule in rules.describe(pattern, marked, layer.in_decoder)
                     ]

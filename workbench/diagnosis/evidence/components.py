@@ -1,10 +1,12 @@
 """Which layers, heads and MLPs matter: the accuracy with each one mean-ablated."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
 import pandas as pd
 import plotly.graph_objects as go
+import torch
 from torch import Tensor
 
 import probes
@@ -21,7 +23,7 @@ from workbench.subject import Subject
 from workbench.task import UNSCORED, Batch
 
 MATTERS = 0.02
-_STREAM, _MOST_DRAWN, _MOST_NAMED = 103, 40, 5
+_STREAM, _MOST_DRAWN, _MOST_NAMED, _ROWS = 103, 40, 5, 32
 _COLOURS = {"layer": theme.INK, "head": theme.BLUE, "MLP": theme.VERMILION}
 
 
@@ -37,14 +39,14 @@ class Components(Evidence):
 
     @classmethod
     def missing(cls, subject: Subject) -> str | None:
-        if any(layer.parts or layer.heads for layer in subject.full_anatomy.layers):
+        if any(layer.parts or layer.heads for layer in subject.anatomy.layers):
             return None
         return "no residual block, attention layer or recurrent state was found in the model"
 
     @classmethod
     def gather(cls, results: Results) -> Self:
         subject = results.subject
-        model, layers = subject.full_anatomy.model, subject.full_anatomy.layers
+        model, layers = subject.anatomy.model, subject.anatomy.layers
         cost = subject.width * sum(layer.n_heads + 3 * len(layer.parts) for layer in layers)
         # Sequences of one length stand together, for a model that must run them without their padding.
         drawn = longest_first(subject.sample(subject.rows(0.6, cost, least=48, most=1024), _STREAM))
@@ -136,7 +138,7 @@ class Components(Evidence):
 
 def _for_the_layers(subject: Subject, batch: Batch) -> Batch:
     """The inputs of `anatomy.model`, with targets in the shape of its logits."""
-    inside, model = subject.inside(batch), subject.full_anatomy.model
+    inside, model = subject.inside(batch), subject.anatomy.model
     with evaluating(model):
         own = logits_of(forward(model, Feed.of(inside[:8]))).cpu()
     expected, counted = subject.logits(batch[:8]).argmax(-1), batch.targets != UNSCORED
@@ -147,5 +149,26 @@ def _for_the_layers(subject: Subject, batch: Batch) -> Batch:
     elif given.shape[1] == targets.shape[1]:
         given = given[:, -expected.shape[1] :]
     if given.shape != expected.shape or (given != expected)[counted[:8]].any():
-        raise Unsupported("the task's own `forward` changes the logits; move that step into the model")
+        targets = _where_they_are_read(subject, batch)
     return Batch(inside.tokens, targets.view(-1, *own.shape[1:-1]), mask=inside.mask)
+
+
+def _where_they_are_read(subject: Subject, batch: Batch) -> Tensor:
+    """For a task whose `forward` picks some positions' logits: its targets, moved to those positions."""
+    model, inside, parts = subject.anatomy.model, subject.inside(batch), []
+    for rows in torch.arange(len(batch)).split(_ROWS):
+        with evaluating(model):
+            own = logits_of(forward(model, Feed.beside(model, inside[rows]))).cpu().float()
+        picked, wanted = subject.logits(batch[rows]).float(), batch.targets[rows]
+        if own.ndim != 3 or own.shape[2] != picked.shape[2]:
+            break
+        distance, places = torch.cdist(picked, own, p=math.inf).min(2)
+        # An answer that is not scored goes to a spare column.
+        places = places.where(wanted != UNSCORED, own.shape[1])
+        moved = wanted.new_full((len(rows), own.shape[1] + 1), UNSCORED).scatter(1, places, wanted)
+        if (distance[wanted != UNSCORED] > 1e-3).any() or not moved.gather(1, places).equal(wanted):
+            break
+        parts.append(moved[:, :-1])
+    else:
+        return torch.cat(parts)
+    raise Unsupported("the task's own `forward` changes the logits; move that step into the model")

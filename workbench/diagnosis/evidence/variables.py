@@ -46,7 +46,7 @@ class Variables(Evidence):
     def missing(cls, subject: Subject) -> str | None:
         if not subject.sample(2, _STREAM).latents:
             return "the task names no variables; give its class an `annotate(batch)` to probe for them"
-        if all(label == "embedding" for label, _ in subject.full_anatomy.streams):
+        if all(label == "embedding" for label, _ in subject.anatomy.streams):
             return "no residual stream or recurrent state was found; name them with wb.adapt(streams=...)"
         return None
 
@@ -56,12 +56,11 @@ class Variables(Evidence):
         n = subject.rows(0.3, 2 * subject.width, least=64, most=min(4096, max(64, _TOKENS // subject.width)))
         # A repeated input would be on both sides of the probes' split.
         batch = longest_first(without_repeats(subject.sample(n, _STREAM)))
-        before = subject.offset + subject.full_anatomy.added
-        seen = _with_class_token(batch, before) if subject.has_class_token else batch
+        seen = _with_class_token(batch, subject.offset) if subject.has_class_token else batch
         classes, numbers, skipped = _labels(seen)
         if not classes and not numbers:
             raise Unsupported("; ".join(f"`{name}` {why}" for name, why in skipped.items()))
-        tables, first = [], before if seen is batch else 0
+        tables, first = [], subject.offset if seen is batch else 0
         probe = partial(
             probes.probe_all,
             mask=seen.mask,
@@ -70,7 +69,7 @@ class Variables(Evidence):
             alpha=0.1,
             seed=subject.seed,
         )
-        for label, site in subject.full_anatomy.streams:
+        for label, site in subject.anatomy.streams:
             own, untrained = (
                 {label: subject.capture(batch, site, untrained, store=False)[site][:, first:]}
                 for untrained in (False, True)
