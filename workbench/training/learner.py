@@ -9,7 +9,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
-from probes.hooks.running import evaluating
+from probes.hooks.running import evaluating, moved
 from workbench.errors import InputError
 from workbench.models.base import ModelConfig
 from workbench.task import UNSCORED, Batch, Task
@@ -85,7 +85,11 @@ class Learner:
             self._follow_optimizer()
         self._objective, self._n_tokens = _Objective(self.model, self.task), len(task.vocab)
         self._is_ours = is_built_in(task) and not self._parameters
-        self._graphed = Graphed(self.step) if device.type == "cuda" and recipe.cuda_graph else None
+        # A user's `draw` has been tried on the CPU, and may use NumPy or leave out `device=`.
+        self._draws_on = device if is_built_in(task) else torch.device("cpu")
+        changed = [*self.state().values(), self.optimizer.steps_taken]
+        changed += [weight.detach() for weight in self._parameters.values()]
+        self._graphed = Graphed(device, changed) if device.type == "cuda" and recipe.cuda_graph else None
         self._splits = [self._fixed_sample(part) for part in (self.task, task)] if self.task != task else []
 
     def draw(self, first_step: int, steps: int, length: int) -> dict[str, Tensor]:
@@ -94,9 +98,9 @@ class Learner:
         try:
             task = self.task if length == self.task.length else self.task.vary(length=length)
             for seed in self.seeds:
-                generator = torch.Generator(self.device).manual_seed(_stream(seed, first_step))
+                generator = torch.Generator(self._draws_on).manual_seed(_stream(seed, first_step))
                 with self._seeded(_stream(seed, first_step, 1)):
-                    parts.append(_as_dict(task.draw(rows, generator)))
+                    parts.append(_as_dict(task.draw(rows, generator).to(self.device)))
         except Exception as error:
             if length != self.task.length:
                 error.add_note(
@@ -114,10 +118,10 @@ class Learner:
         self, data: Mapping[str, Tensor], rates: Sequence[float], first_step: int = 0
     ) -> Float[Tensor, "seed 2"]:
         """Take a block's steps without waiting for the device. Returns each seed's mean loss and accuracy."""
-        inputs = {**data, "rate": torch.tensor(rates, dtype=torch.float32).to(self.device)}
-        step = self._graphed or self.step
+        inputs = {**data, "rate": moved(torch.tensor(rates, dtype=torch.float32), self.device)}
+        steps = [{name: x[number] for name, x in inputs.items()} for number in range(len(rates))]
         with self._seeded(_stream(self.seeds[0], first_step, 2)):
-            metrics = [step({name: x[number] for name, x in inputs.items()}) for number in range(len(rates))]
+            metrics = self._graphed.run(self.step, steps) if self._graphed else list(map(self.step, steps))
         return torch.stack(metrics).mean(0)
 
     @torch.enable_grad()

@@ -15,7 +15,7 @@ from workbench.devices import Device, describe_device, resolve_device
 from workbench.errors import InputError
 from workbench.models.base import ModelConfig, Weights
 from workbench.task import Task, accuracy
-from workbench.training.graphs import own_stream
+from workbench.training.graphs import between_captures, own_stream
 from workbench.training.learner import Learner
 from workbench.training.modules import dtype_of, seeded, starting_point
 from workbench.training.open_run import OpenRun
@@ -94,9 +94,11 @@ def train_together(
         for place in sorted(set(places.values()), reverse=True):
             level = {seed: run for seed, run in pending.items() if places[seed] == place}
             learner = Learner(task, model, recipe, list(level), device)
-            stack.callback(learner.release)
-            with _flushing_denormals():
-                _fit(learner, list(level.values()), progress)
+            try:
+                with _flushing_denormals():
+                    _fit(learner, list(level.values()), progress)
+            finally:
+                learner.release()
             for (seed, run), weights in zip(level.items(), learner.weights(), strict=True):
                 outcomes[seed] = _conclude(run, task, model, weights, device)
     for seed, folder in folders.items():
@@ -174,7 +176,7 @@ def _conclude(
     )
     model.eval()
     try:
-        with seeded(0):
+        with between_captures, seeded(0):
             score = accuracy(model, task)
     except Exception as error:
         if run.folder:
