@@ -7,6 +7,7 @@ from itertools import groupby
 from pathlib import Path
 
 import cloudpickle
+import torch
 
 from workbench.devices import resolve_device
 from workbench.errors import InputError
@@ -67,12 +68,24 @@ def _device_type(device: str) -> str:
     return resolve_device(device).type
 
 
+def _own_device(device: str) -> str:
+    """Unless a GPU is named, the workers of one machine take its GPUs in turn."""
+    from distributed import get_client, get_worker
+    from distributed.comm import get_address_host
+
+    if resolve_device(device) != torch.device("cuda") or torch.cuda.device_count() == 1:
+        return device
+    own = get_worker().address
+    beside = [other for other in get_client().nthreads() if get_address_host(other) == get_address_host(own)]
+    return f"cuda:{sorted(beside).index(own) % torch.cuda.device_count()}"
+
+
 def _work_remotely(sent: bytes, files: Files, device: str) -> Files:
     job = cloudpickle.loads(sent)
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
         _unpack(files, root)
-        work([job], root, device)
+        work([job], root, _own_device(device))
         return _pack(job, root)
 
 

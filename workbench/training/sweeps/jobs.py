@@ -13,6 +13,7 @@ from workbench.devices import keep_freed_memory, resolve_device
 from workbench.errors import InputError
 from workbench.files import Damaged, read_versioned, write_json
 from workbench.task import Task, accuracy
+from workbench.training.graphs import between_captures
 from workbench.training.loop import Diverged, train_together
 from workbench.training.modules import seeded
 from workbench.training.record import Record
@@ -77,21 +78,21 @@ def work(jobs: Sequence[Job], root: Path, device: str) -> None:
     """Do jobs side by side: a GPU overlaps their small kernels, each job being on its own stream."""
     torch.set_num_threads(1)
     keep_freed_memory()
-    resolved = resolve_device(device)
-    if resolved.index is not None:
+    if (resolved := resolve_device(device)).type == "cuda" and resolved.index is not None:
         torch.cuda.set_device(resolved)
 
     def train(job: Job) -> dict[int, Run | Diverged]:
         cell, folders = job.cell, {seed: root / job.cell.run_name(seed) for seed in job.seeds}
-        return train_together(cell.task, cell.config, cell.recipe, folders, resolved, command=job.command)
+        # What "auto" means depends on the cell's dtype.
+        return train_together(cell.task, cell.config, cell.recipe, folders, device, command=job.command)
 
-    # Scoring waits until all have trained, since it may make calls that would break a graph's capture.
     with ThreadPoolExecutor(len(jobs), initializer=torch.set_num_threads, initargs=(1,)) as threads:
         trainings = [threads.submit(train, job) for job in jobs]
     for job, training in zip(jobs, trainings, strict=True):
         try:
             for seed, outcome in training.result().items():
-                with seeded(0):
+                # A Dask worker's other threads may still be training.
+                with between_captures, seeded(0):
                     job.record(root, seed, _score(outcome, job))
         except Exception as error:
             job.record_failure(root, error)

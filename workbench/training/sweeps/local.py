@@ -16,6 +16,8 @@ import torch
 from joblib import cpu_count
 
 from workbench.devices import resolve_device
+from workbench.errors import InputError
+from workbench.training.graphs import STREAMS
 from workbench.training.sweeps.jobs import Job, work
 from workbench.training.sweeps.parcels import parcel
 
@@ -29,9 +31,9 @@ class LocalWorkers:
         if self.batches_seeds:
             indices = range(torch.cuda.device_count()) if resolved.index is None else [resolved.index]
             self._devices = [f"cuda:{index}" for index in indices]
-            self._jobs_at_once = max(1, workers // len(indices)) if workers else JOBS_PER_GPU
+            self._jobs_at_once = min(max(1, workers // len(indices)), STREAMS) if workers else JOBS_PER_GPU
         else:
-            self._devices = [str(resolved)] * (workers or (cpu_count() if resolved.type == "cpu" else 1))
+            self._devices = [device] * (workers or (cpu_count() if resolved.type == "cpu" else 1))
             self._jobs_at_once = 1
 
     def run(self, jobs: Sequence[Job], root: Path) -> Iterator[Job]:
@@ -48,6 +50,11 @@ class LocalWorkers:
         idle = [(new_pool(), device) for device in self._devices[: len(waiting)]]
         busy: dict[Future[None], tuple[ProcessPoolExecutor, str, Sequence[Job]]] = {}
         with lifeline, holder:
+            if any(started.exception() for started in [pool.submit(os.getpid) for pool, _ in idle]):
+                raise InputError(
+                    "the sweep's workers could not start. Each imports the main script, so that must be "
+                    'a file, with wb.sweep under `if __name__ == "__main__":`'
+                )
             while waiting or busy:
                 while waiting and idle:
                     (pool, device), bundle = idle.pop(), waiting.popleft()

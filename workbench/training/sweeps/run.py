@@ -1,5 +1,6 @@
 """Running a sweep: hand out what is not settled yet, and keep the tables current."""
 
+import multiprocessing
 import shutil
 import warnings
 from contextlib import closing, nullcontext, suppress
@@ -38,6 +39,9 @@ def run_sweep(
     measure: Measure | None,
     command: str | None,
 ) -> Sweep:
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        # This is a worker, importing a script that has no main guard. The sweep that started it says so.
+        raise SystemExit(1)
     if workers is not None and (workers < 1 or scheduler):
         raise InputError("--workers takes a positive number, and applies only without --scheduler")
     # A task that cannot be sent is refused before anything is written.
