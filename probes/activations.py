@@ -174,5 +174,5 @@ def _stream(
             peaks[site.name] = torch.maximum(peaks.get(site.name, peak), peak)
         yield recorded
     for name, peak in peaks.items():
-        if not peak.is_meta and (peak.isnan() or peak == torch.inf):
+        if not peak.is_meta and (peak.isnan() | (peak == torch.inf)):
             raise ValueError(f"the activations at {name!r} hold NaN or overflow {peak.dtype}")

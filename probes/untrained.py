@@ -6,6 +6,8 @@ from typing import TypeVar
 import torch
 from torch import nn
 
+from probes.hooks.feed import device_of, moved_together
+
 Model = TypeVar("Model", bound=nn.Module)
 
 
@@ -20,9 +22,11 @@ def untrained_copy(model: Model, seed: int = 0) -> Model:
     twin = copy.deepcopy(model)
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
-        for weight in twin.parameters():
+        shuffled = moved_together({w: w.detach() for w in twin.parameters()}, torch.device("cpu"))
+        for weight, values in shuffled.items():
             # Block by block, which stays in the CPU's cache and is several times as fast.
-            blocks = weight.flatten().cpu().split(2**17)
-            shuffled = [block[torch.randperm(len(block), generator=generator)] for block in blocks]
-            weight.copy_(torch.cat(shuffled).view_as(weight))
+            blocks = [x[torch.randperm(len(x), generator=generator)] for x in values.flatten().split(2**17)]
+            shuffled[weight] = torch.cat(blocks).view_as(values)
+        for weight, values in moved_together(shuffled, device_of(twin)).items():
+            weight.copy_(values)
     return twin

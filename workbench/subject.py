@@ -16,6 +16,7 @@ from torch.nn.functional import pad
 
 import probes
 from probes.hooks.anatomy import MOST_ADDED, Anatomy, anatomy_of
+from probes.hooks.feed import moved_together
 from probes.hooks.running import Feed, default_batch_size, device_of, evaluating, forward, logits_of
 from workbench.errors import InputError
 from workbench.models.adapting import Adapted
@@ -62,15 +63,12 @@ class Subject(Generic[AnyTask]):
         with suppress(InputError):
             model = as_workbench(model)
         model = fitted(model, task, cls(model, task, seed)._example)
-        weights = {
-            name: x.to("cpu", copy=True) for name, x in model.state_dict().items() if torch.is_tensor(x)
-        }
-        return cls(model, task, seed, effort, weights)
+        return cls(model, task, seed, effort, {name: x.clone() for name, x in _on_cpu(model).items()})
 
     def as_it_was(self) -> Self:
         """With the weights that the model had in `of`, for evidence that is gathered after more training."""
-        now = self.model.state_dict()
-        if self._weights is None or all(now[name].cpu().equal(x) for name, x in self._weights.items()):
+        now = _on_cpu(self.model)
+        if self._weights is None or all(now[name].equal(x) for name, x in self._weights.items()):
             return self
         model = copy.deepcopy(self.model)
         model.load_state_dict(self._weights, strict=False)
@@ -112,7 +110,7 @@ class Subject(Generic[AnyTask]):
         rows = default_batch_size(self.model, batch.tokens.shape[1])
         with evaluating(self.model):
             parts = [batch[at : at + rows].to(self.device) for at in range(0, len(batch), rows)]
-            return torch.cat([self.task.forward(self.model, part)[0].cpu() for part in parts])
+            return torch.cat([self.task.forward(self.model, part)[0] for part in parts]).cpu()
 
     @cached_property
     def longest(self) -> float:
@@ -192,6 +190,11 @@ class Subject(Generic[AnyTask]):
         cfg = getattr(self.model, "cfg", None)
         per_key = getattr(cfg, "n_layers", 0) * getattr(cfg, "n_heads", 0) * (getattr(cfg, "d_head", 0) + 16)
         return sum(w.numel() for w in self.model.parameters()) + per_key * self.task.length + _OVERHEAD
+
+
+def _on_cpu(model: nn.Module) -> dict[str, Tensor]:
+    weights = {name: x for name, x in model.state_dict().items() if torch.is_tensor(x)}
+    return moved_together(weights, torch.device("cpu"))
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:

@@ -10,6 +10,8 @@ from jaxtyping import Bool, Float, Int
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from probes.hooks.feed import moved_together
+from probes.hooks.limits import guarded
 from probes.hooks.running import Feed, default_batch_size, device_of, evaluating, forward, logits_of
 from workbench.devices import Device, resolve_device
 from workbench.errors import InputError, unknown
@@ -38,9 +40,9 @@ class Batch:
         )
 
     def to(self, device: Device) -> "Batch":
-        latents = {name: latent.to(device) for name, latent in self.latents.items()}
-        mask = None if self.mask is None else self.mask.to(device)
-        return Batch(self.tokens.to(device), self.targets.to(device), latents, mask)
+        own = {0: self.tokens, 1: self.targets} | ({} if self.mask is None else {2: self.mask})
+        there = moved_together({**own, **self.latents}, torch.device(device))
+        return Batch(there[0], there[1], {name: there[name] for name in self.latents}, there.get(2))
 
 
 class Task(Settings):
@@ -188,7 +190,7 @@ def answers(model: nn.Module, task: Task, batch: Batch) -> Int[Tensor, "batch ou
     """The model's answers to a batch of any size, on the batch's device."""
     # Larger than an instrument's batches: nothing is kept, and decoding step by step gains from the size.
     rows, device = 4 * default_batch_size(model, batch.tokens.shape[1]), device_of(model)
-    with evaluating(model):
+    with evaluating(model), guarded(model, Feed(batch.tokens, batch.mask, {}), InputError):
         parts = [task.answer(model, batch[at : at + rows].to(device)) for at in range(0, len(batch), rows)]
     given = torch.cat(parts).to(batch.tokens.device)
     if given.shape != batch.targets.shape:

@@ -21,7 +21,7 @@ Condition = Callable[[slice], Mapping[str, Change]]
 
 
 def _estimate(metric: Metric, measured: Float[Tensor, "2 batch"]) -> intervals.Estimate:
-    totals, sizes = measured.cpu().double().numpy()
+    totals, sizes = measured.double().numpy()
     if measured.isnan().any():
         raise ValueError("the model's output or the metric holds NaN")
     return (intervals.proportion if metric == "accuracy" else intervals.ratio)(totals, sizes)
@@ -109,7 +109,8 @@ def compare(
                     answers[condition].append(scoring.predictions(logits, rows))
                 measured.append(scoring.measure(logits, rows))
             scores[condition].append(torch.stack(measured).mean(0))
-    found = {c: [_estimate(scoring.metric, part) for part in torch.cat(scores[c], -1)] for c in everything}
+    means = torch.stack([torch.cat(scores[c], -1) for c in everything]).cpu()
+    found = {c: [_estimate(scoring.metric, x) for x in own] for c, own in zip(everything, means, strict=True)}
     table = pd.DataFrame(
         [(c, *found[c][0], meters[c].root_mean_square) for c in everything],
         columns=["condition", "score", "low", "high", "edit_size"],
@@ -139,4 +140,4 @@ class _Meter:
 
     @property
     def root_mean_square(self) -> float:
-        return (float(self.squares) / max(int(self.count), 1)) ** 0.5
+        return float(self.squares / torch.as_tensor(self.count).clamp(min=1)) ** 0.5

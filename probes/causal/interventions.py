@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from probes.hooks.padding import gathered, padding_of, sees_padding, spread, stripped
 from probes.hooks.positions import Positions, as_index, feed_at
 from probes.hooks.recording import Recorder
-from probes.hooks.running import Feed, as_tensor, forward, logits_of
+from probes.hooks.running import Feed, as_tensor, forward, logits_of, moved
 from probes.hooks.sites import editable_sites, find_sites
 
 # Gets an activation and the positions that it covers: all of them, or one step of a recurrence.
@@ -147,10 +147,10 @@ class Editor:
         chosen = self.positions(name, positions, feed)[(..., *[None] * (example.ndim - 2))]
         if heads is None:
             return chosen
-        index, n_heads = as_tensor(heads, "heads").to(example.device), self.n_heads(name)
+        index, n_heads = as_tensor(heads, "heads").cpu(), self.n_heads(name)
         if not index.numel() or index.is_floating_point() or index.min() < -n_heads or index.max() >= n_heads:
             raise ValueError(f"heads must be one or more whole numbers from {-n_heads} to {n_heads - 1}")
-        return chosen & torch.isin(torch.arange(n_heads, device=example.device), index % n_heads)[:, None]
+        return chosen & moved(torch.isin(torch.arange(n_heads), index % n_heads), example.device)[:, None]
 
 
 def overwrite(region: Tensor, values: Tensor) -> Change:

@@ -49,8 +49,8 @@ def uncompiled(model: nn.Module) -> Iterator[None]:
 def evaluating(model: nn.Module, gradients: bool = False) -> Iterator[None]:
     """Eval mode, by default without gradients; afterwards each submodule is back in the mode that it had."""
     require_module(model)
-    # cuDNN cannot go backward through a recurrent module in eval mode.
-    recurrent = gradients and any(isinstance(module, nn.RNNBase) for module in model.modules())
+    # cuDNN rounds a recurrent module to TF32, and cannot go backward through one in eval mode.
+    recurrent = any(isinstance(module, nn.RNNBase) for module in model.modules())
     training = [module for module in all_modules(model) if module.training]
     fast_path, cudnn = torch.backends.mha.get_fastpath_enabled(), torch.backends.cudnn.enabled
     try:

@@ -105,7 +105,23 @@ class Feed:
 
 def moved(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy to a device; to a CUDA device, without waiting for the work queued there."""
-    return tensor.to(device, non_blocking=device.type == "cuda")
+    return _fit_for(device, tensor).to(device, non_blocking=device.type == "cuda")
+
+
+def moved_together(tensors: Mapping[Any, Tensor], device: torch.device) -> dict[Any, Tensor]:
+    """`moved` for each of these, in one copy where each would wait for the device."""
+    sources = {x.device.type for x in tensors.values()}
+    plain = not any(x.requires_grad or x.is_sparse for x in tensors.values())
+    if not plain or (*sources, device.type) not in (("cpu", "mps"), ("mps", "cpu"), ("cuda", "cpu")):
+        return {name: moved(x, device) for name, x in tensors.items()}
+    fit = {name: _fit_for(device, x) for name, x in tensors.items()}
+    rows = [x.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8) for x in fit.values()]
+    parts = zip(fit.items(), torch.cat(rows).to(device).split(list(map(len, rows))), strict=True)
+    return {name: part.clone().view(x.dtype).view(x.shape) for (name, x), part in parts}
+
+
+def _fit_for(device: torch.device, tensor: Tensor) -> Tensor:
+    return tensor.float() if device.type == "mps" and tensor.dtype == torch.float64 else tensor
 
 
 def as_tensor(value: Any, what: str) -> Tensor:

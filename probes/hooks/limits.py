@@ -2,29 +2,85 @@
 
 import bisect
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from probes.hooks.calling import call, evaluating, may_rehearse, rehearsal
-from probes.hooks.feed import Feed, device_of
+from probes.hooks.feed import Feed, device_of, moved
 from probes.hooks.padding import unmasked
 
 
-def require_fit(model: nn.Module, feed: Feed) -> None:
+class _CheckedLookups(TorchFunctionMode):
+    """On a GPU, a row outside a table is an assert that only a restart clears.
+
+    Inside this block such a row is moved into the table, and the block ends with the CPU's `IndexError`.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._strayed: list[Tensor] = []
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is nn.functional.embedding:
+            args = (self._within(args[1], args[0], 0), *args[1:])
+        elif func is Tensor.__getitem__ and isinstance(args[1], Tensor) and args[0].ndim:
+            args = (args[0], self._within(args[0], args[1], -len(args[0])))
+        return func(*args, **kwargs or {})
+
+    def __exit__(self, *raised: Any) -> None:
+        super().__exit__(*raised)
+        if raised[0] is None and self._strayed and torch.stack(self._strayed).any():
+            raise IndexError("index out of range in an embedding")
+
+    def _within(self, table: Tensor, rows: Tensor, lowest: int) -> Tensor:
+        if table.is_cpu or table.is_meta or rows.dtype not in (torch.int32, torch.int64):
+            return rows
+        inside = rows.clamp(lowest, len(table) - 1)
+        self._strayed.append(moved((inside != rows).any(), table.device))
+        return inside
+
+
+def require_fit(model: nn.Module, feed: Feed, error: type[ValueError] = ValueError) -> None:
     """Refuse tokens that would fail in a way that cannot be explained afterwards, as they do on a GPU."""
     feed, key = feed.whole, ("fits", id(model))
     if key in feed.known or not _is_tokens(feed) or not may_rehearse(model):
         return
-    size = getattr(getattr(model, "cfg", None), "d_vocab", 0) if hasattr(model, "hook_dict") else 0
-    if size > 0 and not 0 <= (token := _extreme(feed.main)) < size:
-        raise ValueError(_outside(token, size))
-    has_tables = any(isinstance(module, nn.Embedding) for module in model.modules())
-    if has_tables and device_of(model).type != "cpu" and (cause := _misfit(model, feed)):
-        raise ValueError(cause)
+    if size := _stated_vocabulary(model):
+        require_tokens(feed.main, size, error)
+    if _may_assert(model) and (cause := _misfit(model, feed)):
+        raise error(cause)
     feed.known[key] = True
+
+
+def require_tokens(tokens: Tensor, size: int, error: type[ValueError]) -> None:
+    if not 0 <= (token := _extreme(tokens)) < size:
+        raise error(_outside(token, size))
+
+
+@contextmanager
+def guarded(model: nn.Module, feed: Feed, error: type[ValueError]) -> Iterator[None]:
+    """`require_fit`, for a block that may give the model something other than the feed as it stands."""
+    if _may_assert(model):
+        with explained(model, feed), _CheckedLookups():
+            yield
+    else:
+        if device_of(model).type != "cpu":
+            require_fit(model, feed, error)
+        yield
+
+
+def _stated_vocabulary(model: nn.Module) -> int:
+    return max(getattr(getattr(model, "cfg", None), "d_vocab", 0), 0) if hasattr(model, "hook_dict") else 0
+
+
+def _may_assert(model: nn.Module) -> bool:
+    """Whether the model is off the CPU, with tables whose sizes only running it can show."""
+    has_tables = any(isinstance(module, nn.Embedding) for module in model.modules())
+    return device_of(model).type != "cpu" and (has_tables or not _stated_vocabulary(model))
 
 
 @contextmanager
@@ -61,9 +117,7 @@ def _misfit(model: nn.Module, feed: Feed) -> str | None:
         }
         main = torch.full_like(row.main[:, :length], token)
         keywords = {name: main if x is row.main or name == "input_ids" else x for name, x in keywords.items()}
-        with suppress(Exception), ExitStack() as stack, evaluating(model), rehearsal():
-            for table in (module for module in model.modules() if isinstance(module, nn.Embedding)):
-                stack.enter_context(table.register_forward_pre_hook(_within_table))
+        with suppress(Exception), _CheckedLookups(), evaluating(model), rehearsal():
             call(model, Feed(main, None, keywords))
             return False
         return True
@@ -82,13 +136,3 @@ def _misfit(model: nn.Module, feed: Feed) -> str | None:
             token, bisect.bisect(range(2**24), False, key=lambda other: fails(other, feed.length))
         )
     return None
-
-
-def _within_table(table: Any, args: Any) -> None:
-    # A subclass may take something other than rows, such as the tokens whose positions it numbers.
-    if (
-        type(table).forward is nn.Embedding.forward
-        and args
-        and not 0 <= _extreme(args[0]) < table.num_embeddings
-    ):
-        raise IndexError

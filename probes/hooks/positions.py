@@ -65,7 +65,7 @@ def as_index(positions: Positions, feed: Feed, length: int, aligned: bool) -> In
         if not chosen:
             raise ValueError(f"{positions} selects none of the {length} positions")
         positions = chosen
-    index = as_tensor(positions, "positions").to(feed.main.device)
+    index = as_tensor(positions, "positions").cpu()
     whole_numbers = not index.is_floating_point() and index.dtype != torch.bool
     if index.numel() == 0 or not whole_numbers or index.shape[:-1] not in ((), (len(feed),)):
         raise ValueError(f"positions must be an int, a slice, a list of ints or a [{len(feed)}, k] tensor")
@@ -73,7 +73,7 @@ def as_index(positions: Positions, feed: Feed, length: int, aligned: bool) -> In
     for bound in (lowest, int(index.max())):
         if not -length <= bound < length:
             raise ValueError(f"position {bound} is outside the {length} positions")
-    index = torch.atleast_2d(index).long().expand(len(feed), -1)
+    index = moved(torch.atleast_2d(index).long(), feed.main.device).expand(len(feed), -1)
     if lowest >= 0:
         return index
     real = (

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformer_lens import ActivationCache, HookedRootModule
 from transformer_lens.hook_points import HookPoint
 
+from probes.hooks.feed import moved_together
 from workbench.devices import resolve_device
 from workbench.errors import InputError, unknown
 from workbench.settings import Settings
@@ -101,6 +102,7 @@ class HookedModel(HookedRootModule, Configured):
         elif weights is None:
             generator = None if seed is None else torch.Generator().manual_seed(seed)
             weights = {name: self.initial(name, w.shape, generator) for name, w in self.named_parameters()}
+        weights = moved_together(weights, device)
         try:
             self.load_state_dict(weights, assign=True)
         except RuntimeError as error:

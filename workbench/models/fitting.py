@@ -2,31 +2,21 @@
 
 from bisect import bisect_left
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from probes.hooks.running import device_of, evaluating
+from probes.hooks.limits import guarded
+from probes.hooks.running import Feed, device_of, evaluating
 from workbench.errors import InputError
 from workbench.models.adapting import Adapted
 from workbench.task import UNSCORED, Batch, Task, answers
 
 
-class _CheckedLookups(TorchFunctionMode):
-    """On a GPU, a row outside an embedding table is an assert that only a restart clears."""
-
-    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is nn.functional.embedding and not args[0].is_cpu and args[0].max() >= len(args[1]):
-            raise IndexError("index out of range in an embedding")
-        return func(*args, **kwargs or {})
-
-
 def _run(model: nn.Module, task: Task, batch: Batch) -> Tensor | Exception:
     """The logits, or whatever the model raised."""
     try:
-        with evaluating(model), _CheckedLookups():
+        with evaluating(model), guarded(model, Feed(batch.tokens, batch.mask, {}), InputError):
             return task.forward(model, batch.to(device_of(model)))[0]
     except Exception as error:
         return error
@@ -119,7 +109,7 @@ def fitted(model: nn.Module, task: Task, batch: Batch) -> nn.Module:
             f"the task has {task.n_classes} classes, and the model gives {logits.shape[-1]} logits: "
             "check the task's `n_classes`, and that the model returns one logit for each class"
         )
-    if logits[batch.targets != UNSCORED].isnan().any():
+    if logits.cpu()[batch.targets != UNSCORED].isnan().any():
         raise InputError("the model's logits hold NaN: check its weights, and whether its training diverged")
     if working is None:
         raise InputError(
@@ -138,8 +128,8 @@ def _answers_each_alone(model: nn.Module, task: Task, batch: Batch) -> bool:
     if first.shape[1:-1] == (1,) != batch.targets.shape[1:]:
         return False
     rounding = max(1e-3, 8 * torch.finfo(first.dtype).eps) if first.is_floating_point() else 0
-    first, second = (x.cpu().double().nan_to_num(0, 0, 0) for x in (first[order], second))
-    return bool((first - second).abs().max() <= rounding * first.abs().max())
+    first, second = (x.cpu().double().nan_to_num(0, 0, 0) for x in (first, second))
+    return bool((first[order] - second).abs().max() <= rounding * first.abs().max())
 
 
 def _check_batch(task: Task, batch: Batch) -> None:

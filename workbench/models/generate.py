@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from probes.hooks.limits import require_fit
 from probes.hooks.running import Feed, Tokens, device_of, evaluating, forward, logits_of
 from workbench.errors import InputError
 from workbench.models.base import HookedModel, Site
@@ -193,6 +194,8 @@ def _columns(
 
 def _checked(model: nn.Module, tokens: Any, name: str, lowest: int = 0) -> Int[Tensor, "batch pos"]:
     checked = as_tokens(torch.as_tensor(tokens, device=device_of(model)))
-    if isinstance(model, HookedModel) and (checked.min() < lowest or checked.max() >= model.cfg.d_vocab):
+    if not isinstance(model, HookedModel):
+        require_fit(model, Feed.of(checked.where(checked != lowest, 0).reshape(-1, 1)), InputError)
+    elif ((checked < lowest) | (checked >= model.cfg.d_vocab)).any():
         raise InputError(f"{name} has a token outside the model's vocabulary, 0 to {model.cfg.d_vocab - 1}")
     return checked

@@ -16,7 +16,7 @@ from workbench.errors import InputError
 from workbench.models.base import HookedModel, ModelConfig, Site, Weights, parameter, under_vmap
 from workbench.models.layers import Embed, Unembed
 from workbench.models.positions import takes_a_place
-from workbench.models.stack import as_tokens
+from workbench.models.stack import entering
 
 State = Float[Tensor, "batch d_model"]
 States = Float[Tensor, "batch pos d_model"]
@@ -116,9 +116,8 @@ class GRULayer(nn.Module):
                 torch.cat([self.W_ih, hold], 1),
             )
         if x.is_cuda:
-            # cuDNN wants the weights in one buffer, and warns if it has to gather them itself.
-            parts = torch.cat([w.flatten() for w in weights]).split([w.numel() for w in weights])
-            weights = [part.view_as(w) for part, w in zip(parts, weights, strict=True)]
+            # `torch.gru` would go to cuDNN, which rounds to TF32: adding a hook would then move the logits.
+            return torch.stack([state := torch.gru_cell(step, state, *weights) for step in x.unbind(1)], 1)
         return torch.gru(
             x, state[None].contiguous(), weights, has_biases=True, num_layers=1, dropout=0.0,
             train=torch.is_grad_enabled(), bidirectional=False, batch_first=True,
@@ -174,7 +173,7 @@ class RecurrentModel(HookedModel):
         return output, cache
 
     def _inputs(self, tokens: Tensor, mask: Tensor | None) -> tuple[Float[Tensor, "batch pos d_embed"], Mask]:
-        tokens = as_tokens(tokens.to(self.embed.W_E.device))
+        tokens = entering(self, tokens).to(self.embed.W_E.device)
         if mask is not None and mask.shape != tokens.shape:
             raise InputError(f"the mask has shape {list(mask.shape)}, and the tokens {list(tokens.shape)}")
         return self.hook_embed(self.embed(tokens)), None if mask is None else mask.to(

@@ -6,6 +6,8 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
 
+from probes.hooks.calling import may_rehearse
+from probes.hooks.limits import require_tokens
 from workbench.errors import InputError
 from workbench.models.attention import CrossAttention, KeyMask, SelfAttention, Stream
 from workbench.models.base import Configured, Site, any_hooked
@@ -46,12 +48,15 @@ class Stack(Configured):
         """Run self-attention blocks on tokens, or on a residual stream if `start_at_layer` is given."""
         if past is not None and (mask is not None or not self.cfg.causal):
             raise InputError("only a causal model can continue from a past, and it takes no mask then")
+        if start_at_layer is None:
+            # What follows a past is the model's own token, or one that `generate` has checked.
+            inputs = entering(self, inputs) if past is None or not past.position else as_tokens(inputs)
         device = self.W_E.device
         inputs, mask = inputs.to(device), None if mask is None else mask.to(device, torch.bool)
         blocks = list(self.blocks)[start_at_layer:stop_at_layer]
         resid = inputs
         if start_at_layer is None:
-            tokens = as_tokens(inputs)
+            tokens = inputs
             if mask is not None and mask.shape not in (tokens.shape, tokens[:1].shape):
                 raise InputError(
                     f"the mask has shape {list(mask.shape)}, and the tokens {list(tokens.shape)}"
@@ -108,6 +113,14 @@ class Stack(Configured):
     def to_tokens(self, tokens: Any, **_: Any) -> Int[Tensor, "batch pos"]:
         """Token numbers as a batch. These models have no tokenizer: `task.encode` reads text."""
         return as_tokens(torch.as_tensor(tokens, device=self.W_E.device))
+
+
+def entering(model: Any, tokens: Tensor) -> Int[Tensor, "batch pos"]:
+    """Tokens for a direct call. On a GPU, one outside the vocabulary is an assert that needs a restart."""
+    tokens = as_tokens(tokens)
+    if not model.embed.W_E.is_cpu and may_rehearse(model):
+        require_tokens(tokens, len(model.embed.W_E), InputError)
+    return tokens
 
 
 def as_tokens(tokens: Tensor) -> Int[Tensor, "batch pos"]:

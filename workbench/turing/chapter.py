@@ -21,7 +21,7 @@ _BEAVER = CATALOGUE["bb4"]
 def chapter() -> Chapter:
     sizes = experiments.size_by_input([16, 64, 256, 1024, 4096])
     universal = experiments.universality(CATALOGUE[name] for name in ("increment", "bb2", "bb3", "bb2x3"))
-    beaver, right = trace(_BEAVER), sizes[sizes.right]
+    beaver, right = trace(_BEAVER, device="cpu"), sizes[sizes.right]
     summary = (
         f"A one-layer, one-head transformer with {sizes.parameters.max():,} hand-set parameters increments "
         f"numbers of up to {right.input_length.max():,} bits: only its window grows. A second one runs "
@@ -105,7 +105,7 @@ def _inside(beaver: Trace) -> Section:
 
 
 def _size(sizes: pd.DataFrame) -> Section:
-    model = construct(_BEAVER)
+    model = construct(_BEAVER, device="cpu")
     values = torch.cat([weight.detach().flatten() for weight in model.parameters()]).unique().int().tolist()
     narrow = [trace(_BEAVER, model=stored_in(model, dtype)) for dtype in (torch.int8, torch.float8_e4m3fn)]
     wrong = sum(experiments.wrong_steps(traced) + (traced.status != "halted") for traced in narrow)

@@ -1,4 +1,4 @@
-"""The measurements behind the chapter, each as a tidy table."""
+"""The measurements behind the chapter, each as a tidy table. Single sequences are decoded on the CPU."""
 
 import hashlib
 import math
@@ -64,7 +64,8 @@ def agreement(machines: Iterable[TuringMachine], max_steps: int) -> pd.DataFrame
     """Each stage against the one before: steps against the simulator's, and tokens against the queue's."""
     rows = []
     for machine in machines:
-        queue, model = trace(machine, max_steps=max_steps, stage="queue"), trace(machine, max_steps=max_steps)
+        queue = trace(machine, max_steps=max_steps, stage="queue")
+        model = trace(machine, max_steps=max_steps, device="cpu")
         wrong = sum(a != b for a, b in zip_longest(queue.tokens.tolist(), model.tokens.tolist()))
         rows.append(
             (machine.name, len(queue.configurations) - 1, wrong_steps(queue), len(queue.table), wrong)
@@ -82,7 +83,10 @@ def size_by_input(windows: Sequence[int]) -> pd.DataFrame:
     """Increment numbers that fill each window, on a model built for that window and stored in bytes."""
     rows, machine = [], CATALOGUE["increment"]
     for window in windows:
-        model, tape = stored_in(construct(machine, window), torch.int8), "1" + "01" * (window // 2 - 1)
+        model, tape = (
+            stored_in(construct(machine, window, device="cpu"), torch.int8),
+            "1" + "01" * (window // 2 - 1),
+        )
         outcome = run(machine, tape, space=window, model=model)
         right, size = outcome.tape == f"{int(tape, 2) + 1:b}", outcome.parameters
         window_bits = window * math.ceil(math.log2(model.cfg.d_vocab))
@@ -94,7 +98,7 @@ def size_by_input(windows: Sequence[int]) -> pd.DataFrame:
 def tokens_by_space(machines: Iterable[TuringMachine], spaces: Sequence[int]) -> pd.DataFrame:
     rows = []
     for machine in machines:
-        model = construct(machine)
+        model = construct(machine, device="cpu")
         for space in spaces:
             outcome = run(machine, space=space, model=model)
             rows.append((machine.name, space, outcome.steps, outcome.tokens, outcome.tokens / outcome.steps))
@@ -105,7 +109,10 @@ def window_by_score(scores: Sequence[int]) -> pd.DataFrame:
     """For scores too soft, the widest window at which bb2's tokens are still the queue machine's."""
     rows, encoding = [], Direct(CATALOGUE["bb2"])
     for score in scores:
-        model, windows = construct(encoding.machine, oldest_score=score), range(4, 4 * round(math.exp(score)))
+        model, windows = (
+            construct(encoding.machine, oldest_score=score, device="cpu"),
+            range(4, 4 * round(math.exp(score))),
+        )
         first_wrong = bisect_left(windows, True, key=partial(_strays, encoding, model))
         rows.append((score, windows.start + first_wrong - 1, largest_exact_window(model)))
     return pd.DataFrame(rows, columns=["score", "measured", "guaranteed"])
@@ -115,7 +122,7 @@ def guarantee_by_score(scores: Sequence[int]) -> pd.DataFrame:
     """Whether bb2's tokens are the queue machine's at the widest window that each score guarantees."""
     rows, encoding = [], Direct(CATALOGUE["bb2"])
     for score in scores:
-        model = construct(encoding.machine, oldest_score=score)
+        model = construct(encoding.machine, oldest_score=score, device="cpu")
         window = largest_exact_window(model)
         rows.append((score, window, not _strays(encoding, model, window)))
     return pd.DataFrame(rows, columns=["score", "window", "exact"])
@@ -129,7 +136,7 @@ def _strays(encoding: Direct, model: HookedTransformer, space: int) -> bool:
 
 def universality(machines: Iterable[TuringMachine]) -> pd.DataFrame:
     """Different machines on one model."""
-    rows, model = [], construct_universal()
+    rows, model = [], construct_universal(device="cpu")
     for machine in machines:
         traced = trace(machine, universal=True, model=model)
         last, steps = traced.configurations[-1], len(traced.configurations) - 1

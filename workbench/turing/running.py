@@ -1,14 +1,16 @@
 """Running a machine on its transformer, in the memory of one window."""
 
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any
 
+import torch
 from tqdm.auto import tqdm
 
-from workbench.devices import Device
+from workbench.devices import VARIABLE, Device
 from workbench.errors import InputError
 from workbench.models.generate import stream
 from workbench.models.transformer import HookedTransformer
@@ -28,6 +30,7 @@ from workbench.turing.universal import Universal
 from workbench.turing.weights import count_parameters, transformer
 
 _FIRST_SPACE = 8
+_TOKENS_PER_WAIT = 128
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,7 @@ def run(
     Without `space`, the run starts again with twice as much whenever the transformer says that it is full;
     `max_tokens` covers all attempts. With `universal`, the machine is in the prompt and not in the weights.
     `model` replaces a fresh construction, such as one that you have quantised or hooked.
+    Here "auto" is the CPU, unless `WORKBENCH_DEVICE` names a device.
     """
     tape, encoding = machine.checked(tape), encoding_for(machine, universal)
     check_limits(max_steps, max_tokens)
@@ -112,7 +116,9 @@ def encoding_for(machine: TuringMachine, universal: bool) -> Encoding:
 
 def model_for(queue: QueueMachine, given: HookedTransformer | None, device: Device) -> HookedTransformer:
     if given is None:
-        return transformer(queue, 2, device)
+        # One sequence is a chain of tiny operations, which a GPU is slower to launch than a CPU is to do.
+        is_open = device == "auto" and os.environ.get(VARIABLE, "").strip() in ("", "auto")
+        return transformer(queue, 2, "cpu" if is_open else device)
     if given.cfg.d_vocab != len(queue.vocabulary) or given.cfg.positions != "window":
         raise InputError(
             "the model was not constructed for this machine; a universal one needs universal=True"
@@ -123,7 +129,10 @@ def model_for(queue: QueueMachine, given: HookedTransformer | None, device: Devi
 def decode(queue: QueueMachine, model: HookedTransformer, prompt: Sequence[Token]) -> Iterator[Token]:
     """The transformer's counterpart of `QueueMachine.run`."""
     numbers = stream(model, [queue.numbers[token] for token in prompt], window=len(prompt))
-    return (queue.vocabulary[int(number)] for number in numbers)
+    if model.W_E.is_cpu:
+        return (queue.vocabulary[int(number)] for number in numbers)
+    blocks = (torch.cat(list(islice(numbers, _TOKENS_PER_WAIT))).tolist() for _ in repeat(None))
+    return (queue.vocabulary[number] for block in blocks for number in block)
 
 
 def _outcome(reader: Reader, space: int, parameters: int) -> Outcome:

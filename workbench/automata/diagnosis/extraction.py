@@ -14,6 +14,7 @@ from aalpy.learning_algs import run_Lstar
 from torch import nn
 
 from probes import Result
+from probes.hooks.feed import moved_together
 from workbench.automata.automaton import Automaton, from_table
 from workbench.automata.diagnosis import in_symbols
 from workbench.automata.diagnosis.forecast import skewed
@@ -21,7 +22,9 @@ from workbench.automata.diagnosis.in_symbols import Simulator
 from workbench.automata.sampling import Sequences, walk
 from workbench.automata.task import Simulation
 from workbench.errors import InputError
+from workbench.models.base import any_hooked
 from workbench.subject import Subject
+from workbench.training.modules import copied, own_config
 
 Word = tuple[int, ...]
 MAX_TRANSITIONS = 20_000
@@ -73,7 +76,7 @@ def extract(
         )
     n = in_symbols.rows(subject, 0.1, task.length, least=16, most=1024)
     network, sample, fresh = (
-        _Network(subject),
+        _Network(_on_cpu(subject)),
         in_symbols.draw(subject, n, stream=6),
         in_symbols.draw(subject, n, stream=7),
     )
@@ -94,6 +97,16 @@ def extract(
     pools += [torch.tensor([difference])] if difference and len(difference) <= task.length else []
     shortest = _shortest_failure(subject, pools)
     return Extraction(best, agreement, teacher.satisfied, difference is None, shortest, every.shape[1], task)
+
+
+def _on_cpu(subject: Simulator) -> Simulator:
+    """L* asks about one input at a time, and would wait for a GPU after each. Hooks may hold its tensors."""
+    if subject.device.type == "cpu" or any_hooked(subject.model):
+        return subject
+    if config := own_config(subject.model):
+        weights = moved_together(subject.model.state_dict(), torch.device("cpu"))
+        return replace(subject, model=config.replace(device="cpu").build(weights=weights))
+    return replace(subject, model=copied(subject.model).cpu())
 
 
 class _Spent(Exception):

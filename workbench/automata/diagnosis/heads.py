@@ -56,7 +56,8 @@ def head_roles(subject: Simulator) -> pd.DataFrame:
             role, match, idealised, confirmed = "dispensable", np.nan, np.nan, False
             if intact - ablated >= MATTERS:
                 ideals = _ideals(pattern, tokens, events, scored)
-                role, match = _nearest({name: _overlap(pattern, x, scored) for name, x in ideals.items()})
+                overlaps = torch.stack([_overlap(pattern, x, scored) for x in ideals.values()]).tolist()
+                role, match = _nearest(dict(zip(ideals, overlaps, strict=True)))
                 if match >= RESEMBLES:
                     ideal = partial(_with_ideal, head=head, ideal=ideals[role])
                     with evaluating(model), probes.edit(model, site, ideal):
@@ -110,13 +111,13 @@ def _ideals(
     return ideals | {COUNTER: (even.tril(), places >= min(size // 4, size - 1))}
 
 
-def _overlap(pattern: Pattern, ideal: Ideal, scored: Tensor) -> float:
+def _overlap(pattern: Pattern, ideal: Ideal, scored: Tensor) -> Float[Tensor, ""]:
     """The share of attention that lies where the ideal puts it. A sink on the first key is set aside."""
     wanted, queries = ideal[0], ideal[1] & scored
     spread = (wanted.amax(-1) < 1) & (wanted[..., 1:].sum(-1) > 0)
     sink = torch.where(spread, pattern[..., 0], 0)
     shared = torch.minimum(pattern, wanted).sum(-1) - sink
-    return float(shared[queries].sum() / (1 - sink)[queries].sum().clamp(min=1e-6))
+    return shared.where(queries, 0).sum() / (1 - sink).where(queries, 0).sum().clamp(min=1e-6)
 
 
 def _with_ideal(patterns: Float[Tensor, "batch head query key"], head: int, ideal: Ideal) -> Tensor:

@@ -10,6 +10,7 @@ from workbench.automata.algebra.quotients import quotient
 from workbench.automata.automaton import Automaton, from_table
 from workbench.automata.constructions import construct
 from workbench.automata.diagnosis.tracking import Classes
+from workbench.models.config import TransformerConfig
 from workbench.models.transformer import HookedTransformer
 
 # The axes of each weight, by the last part of its name.
@@ -24,6 +25,10 @@ def _axes(name: str) -> str:
     return _AXES[name.rpartition(".")[2]]
 
 
+def _in_float64(cfg: TransformerConfig) -> TransformerConfig:
+    return cfg.replace(dtype="float64", device="cpu" if cfg.device.startswith("mps") else cfg.device)
+
+
 def rotated(model: HookedTransformer, seed: int) -> HookedTransformer:
     """A construction in a random basis of its residual stream: the same function, with no telltale axes.
 
@@ -35,7 +40,7 @@ def rotated(model: HookedTransformer, seed: int) -> HookedTransformer:
     for name, weight in model.state_dict().items():
         weight, axis = weight.cpu().double(), _axes(name).find("m")
         weights[name] = weight if axis < 0 else (weight.movedim(axis, -1) @ turn).movedim(-1, axis)
-    return model.cfg.replace(dtype="float64").build(weights=weights).eval()
+    return _in_float64(model.cfg).build(weights=weights).eval()
 
 
 def on_quotient(automaton: Automaton, classes: Classes, method: str, length: int) -> HookedTransformer:
@@ -54,7 +59,7 @@ def side_by_side(first: HookedTransformer, second: HookedTransformer) -> HookedT
     sizes = {name: getattr(a, name) + getattr(b, name) for name in ("d_model", "n_heads", "d_mlp")}
     sizes |= {name: max(getattr(a, name), getattr(b, name)) for name in ("n_layers", "d_head")}
     sizes |= {name: getattr(a, name) * getattr(b, name) for name in ("d_vocab", "d_vocab_out")}
-    cfg = a.replace(**sizes, dtype="float64")
+    cfg = _in_float64(a.replace(**sizes))
     shapes = cfg.replace(device="meta").build().state_dict()
     weights = {name: torch.zeros(weight.shape, dtype=torch.float64) for name, weight in shapes.items()}
     tokens = np.divmod(np.arange(cfg.d_vocab), b.d_vocab)
