@@ -1,9 +1,15 @@
-# Each target sets up what it needs. `make gpu PYTHON=python3` uses an environment of your own instead.
+# Each target sets up what it needs. `make report PYTHON=python3` uses an environment of your own instead.
 PYTHON ?= .venv/bin/python
 READY = $(if $(filter .venv/%,$(PYTHON)),.venv/installed)
 LENS_3 = .venv/lens39
+# `make gpu` may have no network, so it sets nothing up: without .venv it takes python3.
+AT_HAND = $(if $(READY),$(if $(wildcard $(READY)),$(PYTHON),python3),$(PYTHON))
+DEVICE = cuda
+OUT ?= build/gpu
+WHEELS = build/wheels
+WHEELS_FOR = --python-version 3.12 --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64
 
-.PHONY: report test test-slow benchmarks gpu
+.PHONY: report test test-slow benchmarks gpu wheels
 
 report: $(READY)
 	$(PYTHON) -m workbench.report
@@ -21,10 +27,12 @@ test-slow: $(READY)
 benchmarks: $(READY)
 	$(PYTHON) -m benchmarks --device cpu
 
-gpu: $(READY)
-	$(PYTHON) -c "import torch; torch.cuda.init()"
-	$(PYTHON) -m pytest -q -m gpu tests/gpu tests/probes
-	$(PYTHON) -m benchmarks --device cuda
+gpu:
+	$(AT_HAND) -m benchmarks.gpu --device $(DEVICE) --out "$(OUT)" $(if $(WHEELS),--wheels "$(WHEELS)")
+
+wheels:
+	rm -f "$(WHEELS)"/*.whl
+	$(AT_HAND) -m pip download -q --no-deps --only-binary :all: $(WHEELS_FOR) -c constraints.txt -r benchmarks/offline.txt -d "$(WHEELS)"
 
 .venv/installed: pyproject.toml constraints.txt
 	test -d .venv || python3 -m venv .venv

@@ -1,27 +1,29 @@
 """`python -m benchmarks [GROUP ...] [--device D] [--threads N]` prints the table of docs/performance.md.
 
-`python -m benchmarks published FOLDER` prints that of docs/diagnose.md.
+`python -m benchmarks published FOLDER` prints that of docs/diagnose.md, and `python -m benchmarks busy` the
+times on a busy machine.
 """
 
 import argparse
 import sys
+import traceback
 from collections.abc import Callable, Iterable
 from importlib.metadata import version
 from pathlib import Path
 
 import torch
 
-from benchmarks import decoding, instruments, published, recurrent, training
+from benchmarks import busy, decoding, instruments, published, recurrent, training
 from benchmarks.comparison import Comparison, timer
 from workbench.devices import describe_device, keep_freed_memory, resolve_device
 from workbench.training.graphs import own_stream
 
 GROUPS: dict[str, Callable[[torch.device], Iterable[Comparison]]] = {
+    "seeds": training.many_seeds,
     "training": training.comparisons,
     "instruments": instruments.comparisons,
     "recurrent": recurrent.comparisons,
     "decoding": decoding.comparisons,
-    "seeds": training.many_seeds,
 }
 
 
@@ -33,7 +35,21 @@ def matrix_multiply_rate(device: torch.device) -> float:
     return 2 * size**3 / min(time_it() for _ in range(5))
 
 
+def reaches_target(case: Comparison, device: torch.device, rate: float, quick: bool) -> bool:
+    """Time a case and print its row. Only a CPU has targets."""
+    ours, peer = case.seconds(device, rounds=3 if quick else 7)
+    reach = case.reach if device.type == "cpu" and not quick else 0
+    target = f"{reach:g}×" if reach else ""
+    share = f"{case.flops / ours / rate:.0%}" if case.flops else ""
+    times = f"{ours * 1e3:.1f} | {peer * 1e3:.1f} | {peer / ours:.2f}×"
+    print(f"| {case.work} | {case.peer_name} | {times} | {target} | {share} |", flush=True)
+    return peer / ours >= reach
+
+
 def main() -> int:
+    if sys.argv[1:2] == ["busy"]:
+        del sys.argv[1]
+        return busy.main()
     if sys.argv[1:2] == ["published"]:
         parser = argparse.ArgumentParser(prog="python -m benchmarks published")
         parser.add_argument("folder", type=Path, help="holds arena/, huang/, gross/ and zhong/")
@@ -43,6 +59,7 @@ def main() -> int:
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)}")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--quick", action="store_true", help="three rounds, and no targets")
     given = parser.parse_args()
     if strangers := set(given.groups) - set(GROUPS):
         parser.error(f"unknown group {strangers.pop()!r}")
@@ -52,6 +69,8 @@ def main() -> int:
     torch.set_flush_denormal(True)
     keep_freed_memory()
     torch.set_num_threads(given.threads)
+    # The peer's GRU would otherwise compute less precisely than ours.
+    torch.backends.cudnn.allow_tf32 = False
 
     rate, missed = matrix_multiply_rate(device), False
     print(
@@ -61,13 +80,12 @@ def main() -> int:
     print("| Work | Peer | Ours, ms | Peer, ms | Ratio | Target | Share of peak |\n" + "|---" * 7 + "|")
     with own_stream(device):
         for group in given.groups or [name for name in GROUPS if name != "seeds" or not on_cpu]:
-            for case in GROUPS[group](device):
-                ours, peer = case.seconds(device)
-                target = f"{case.reach:g}×" if on_cpu and case.reach else ""
-                share = f"{case.flops / ours / rate:.0%}" if case.flops else ""
-                times = f"{ours * 1e3:.1f} | {peer * 1e3:.1f} | {peer / ours:.2f}×"
-                print(f"| {case.work} | {case.peer_name} | {times} | {target} | {share} |", flush=True)
-                missed |= on_cpu and peer / ours < case.reach
+            try:
+                for case in GROUPS[group](device):
+                    missed |= not reaches_target(case, device, rate, given.quick)
+            except Exception:
+                traceback.print_exc()
+                missed = True
     return int(missed)
 
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
+from workbench.training.learner import Learner
+
 REST = 0.25
 
 
@@ -22,11 +24,15 @@ class Comparison:
     """The ratio that must be met on two cores."""
     flops: float | None = None
     """Matrix-multiply operations in one call of `ours`, if that is what bounds it."""
+    learners: tuple[Learner, ...] = ()
+    """Their CUDA graphs are freed once both sides are timed."""
 
     def seconds(self, device: torch.device, rounds: int = 7) -> tuple[float, float]:
         """Median time of ours and of the peer. They take turns, so that a busy machine slows both."""
         timers = [timer(self.ours, device), timer(self.peer, device)]
         ours, peer = zip(*([time_it() for time_it in timers] for _ in range(rounds)), strict=True)
+        for learner in self.learners:
+            learner.release()
         return statistics.median(ours), statistics.median(peer)
 
 
@@ -39,8 +45,8 @@ def timer(work: Callable[[], object], device: torch.device) -> Callable[[], floa
         started = time.perf_counter()
         for _ in range(calls):
             work()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
+        # Reading a value waits for the work queued before it, on any device.
+        torch.zeros((), device=device).item()
         return (time.perf_counter() - started) / calls
 
     time_calls(1)

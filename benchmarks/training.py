@@ -1,6 +1,7 @@
 """A training step beside TransformerLens's native bridge, and many seeds beside one."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -74,17 +75,18 @@ def training_step(
     attention = (layers - first_attention_is_free) * (8 * width**2 + 2 * length * width)
     flops = 3 * batch_size * length * (attention + layers * 16 * width**2)
     work = f"Training step: layers {layers}, width {width}, heads {heads}, positions {model['positions']}, "
-    return Comparison(f"{work}length {length}, batch {batch_size}", "native bridge", ours, peer, reach, flops)
+    work += f"length {length}, batch {batch_size}"
+    return Comparison(work, "native bridge", ours, peer, reach, flops, (learner,))
 
 
 def many_seeds(device: torch.device, seeds: int = 20, steps: int = 100) -> Iterator[Comparison]:
     """A block of the default counting recipe, sampling included. Here the peer is one seed of ours."""
+
+    def block(learner: Learner) -> torch.Tensor:
+        return learner.learn(learner.draw(0, steps, learner.task.length), [0.1] * steps)
+
     for length in (16, 64):
         task = wb.counting.Counting(length=length)
-
-        def block(count: int, task: wb.Task = task) -> Any:
-            learner = Learner(task, *plan(task, {}, {}), range(count), device)
-            return lambda: learner.learn(learner.draw(0, steps, task.length), [0.1] * steps)
-
+        many, one = (Learner(task, *plan(task, {}, {}), range(count), device) for count in (seeds, 1))
         work = f"{steps} steps of counting at length {length}: {seeds} seeds together"
-        yield Comparison(work, "one seed", block(seeds), block(1), reach=0)
+        yield Comparison(work, "one seed", partial(block, many), partial(block, one), 0, None, (many, one))

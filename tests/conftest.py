@@ -1,5 +1,6 @@
 import pytest
-import torch
+
+from workbench.devices import resolve_device
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -9,6 +10,10 @@ def private_cache(tmp_path_factory):
         yield
 
 
+def pytest_addoption(parser):
+    parser.addoption("--rehearse", action="store_true", help="run the GPU tests even on a CPU")
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("gpu") and resolve_device().type == "cpu" and not item.config.option.rehearse:
+        pytest.skip("needs a GPU")

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.gpu
 def test_a_gru_trains_as_a_graph(seeds):
     task = binding.Binding(operation="reverse", length=3)
     settings = plan(task, None, {"steps": 300, "lr": 0.01, "warmup": 10})
-    runs = train_together(task, *settings, dict.fromkeys(range(seeds)), "cuda")
+    runs = train_together(task, *settings, dict.fromkeys(range(seeds)), "auto")
     assert min(run.record.accuracy for run in runs.values()) > 0.95
 
 
@@ -29,6 +29,6 @@ def test_a_gru_trains_as_a_graph(seeds):
     ],
 )
 def test_experiments_agree_with_the_cpu(experiment):
-    runs = [wb.load("binding-reverse", device=device) for device in ("cpu", "cuda")]
-    on_cpu, on_cuda = (experiment(run.model, run.task).table for run in runs)
-    pd.testing.assert_frame_equal(on_cuda, on_cpu, atol=0.05)
+    runs = [wb.load("binding-reverse", device=device) for device in ("cpu", "auto")]
+    on_cpu, on_gpu = (experiment(run.model, run.task).table for run in runs)
+    pd.testing.assert_frame_equal(on_gpu, on_cpu, atol=0.05)

@@ -8,6 +8,7 @@ from plotly.subplots import make_subplots
 
 import probes
 from probes import theme
+from workbench.devices import resolve_device
 
 MARKUP = "<a href='x'>$y$</a>"
 NAMES = [MARKUP + str(number) for number in range(4)]
@@ -46,13 +47,15 @@ def test_a_result_has_a_titled_figure_and_keeps_the_users_text_as_text(copier, c
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("inputs_on", ["cpu", "cuda"])
+@pytest.mark.parametrize("inputs_on", ["cpu", "gpu"])
 @pytest.mark.parametrize("instrument", [name for name in INSTRUMENTS if name != "pattern"])
 def test_a_gpu_gives_the_same_table(copier, copy_task, instrument, inputs_on):
     # Random weights have no ties, which two devices could break differently.
     model = copier.cfg.build(0)
     expected = INSTRUMENTS[instrument](model, *copy_task).table
-    found = INSTRUMENTS[instrument](model.cuda(), *(x.to(inputs_on) for x in copy_task)).table
+    gpu = resolve_device()
+    inputs = (x.to(gpu) if inputs_on == "gpu" else x for x in copy_task)
+    found = INSTRUMENTS[instrument](model.to(gpu), *inputs).table
     pd.testing.assert_frame_equal(found, expected, atol=0.02, rtol=0.02)
 
 

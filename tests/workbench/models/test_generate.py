@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from workbench.devices import resolve_device
 from workbench.errors import InputError
 from workbench.models.config import TransformerConfig
 from workbench.models.generate import GENERATE, Decoder, generate, stream, with_window
@@ -110,7 +111,7 @@ def test_a_stream_checks_its_prompt_before_the_first_token_is_asked_for():
 
 
 @pytest.mark.gpu
-def test_cuda_generates_what_the_cpu_does():
-    model, prompt = random_model(positions="window", window=4), random_tokens(3, 4)
+def test_the_gpu_generates_what_the_cpu_does():
+    model, prompt = random_model(positions="window", window=4).float(), random_tokens(3, 4)
     expected = generate(model, prompt, 20)
-    assert torch.equal(generate(model.to("cuda"), prompt, 20).cpu(), expected)
+    assert torch.equal(generate(model.to(resolve_device()), prompt, 20).cpu(), expected)

@@ -4,6 +4,7 @@ from torch import nn
 from torch.func import functional_call, stack_module_state, vmap
 
 import probes
+from workbench.devices import resolve_device
 from workbench.errors import InputError
 from workbench.models.gru import GRUConfig, GRUEncoderDecoderConfig
 
@@ -120,9 +121,9 @@ def test_a_mask_of_another_shape_is_refused():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("hooked", [False, True])
-def test_cuda_agrees_with_the_cpu(hooked):
-    model = encoder_decoder()
+def test_the_gpu_agrees_with_the_cpu(hooked):
+    model = encoder_decoder().float()
     expected = model(TOKENS, MASK)
-    logits = run(model.cuda(), hooked, TOKENS, MASK)
+    logits = run(model.to(resolve_device()), hooked, TOKENS, MASK)
     logits.sum().backward()
     torch.testing.assert_close(logits.cpu(), expected)
