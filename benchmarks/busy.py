@@ -64,7 +64,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.busy", description=__doc__)
     parser.add_argument("--release", type=Path, metavar="DIR", help="a checkout to compare with when idle")
     parser.add_argument("--runs", nargs="*", default=["counting-64-robust"], help="shipped runs to diagnose")
-    parser.add_argument("--studies", nargs="*", default=["counting"], help="chapters of the report")
+    parser.add_argument("--studies", nargs="*", default=["rasp"], help="chapters of the report")
     given, works, missed = parser.parse_args(), {}, False
     for run in given.runs:
         works[f"diagnose {run}"] = f"main(['diagnose', {run!r}])"

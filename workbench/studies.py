@@ -116,8 +116,9 @@ def diagnose(model: "nn.Module", task: "Task", seed: int = 0, effort: float = 1.
     from workbench.subject import Subject
     from workbench.threads import free_threads
 
+    refusal = None
     with free_threads():
-        subject, refusal = Subject.of(model, task, seed, effort), None
+        subject = Subject.of(model, task, seed, effort)
         if task.kind in BY_TASK:
             try:
                 found: Diagnosis = BY_TASK[task.kind].part("diagnosis", "examine")(subject)
