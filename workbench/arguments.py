@@ -33,9 +33,8 @@ def command_line(*words: str) -> str:
 
 
 def _respell(error: Any) -> tuple[bytes, int]:
-    return error.object[error.start : error.end].translate(_IN_ASCII).encode(
-        "ascii", "backslashreplace"
-    ), error.end
+    spelled = error.object[error.start : error.end].translate(_IN_ASCII)
+    return spelled.encode("ascii", "backslashreplace"), error.end
 
 
 def exit_status(main: Callable[[list[str]], int | None], arguments: list[str]) -> int:

@@ -17,6 +17,7 @@ from workbench.errors import InputError
 
 DISARMED = r"^'(?=[=+\-@\t\r])"
 """The apostrophe that `csv_text` adds."""
+_WAITING = ".{}.newer"
 
 
 class Damaged(InputError):
@@ -42,23 +43,19 @@ def write_file(path: Path, content: bytes | str) -> None:
 
 def move_file(source: Path, path: Path) -> None:
     """Windows cannot replace a CSV file that is open in a spreadsheet, so the new one waits beside it."""
-    was_waiting = _waiting(path).exists()
-    source.replace(_waiting(path) if path.suffix == ".csv" else path)
-    if _latest(path) != path and not was_waiting:
-        remedy = "close it, and it is brought up to date when the workbench next writes or reads it"
-        warnings.warn(f"{path} is open in another program: {remedy}", stacklevel=2)
-
-
-def _waiting(path: Path) -> Path:
-    return path.with_name(f".{path.name}.newer")
+    waiting = path.with_name(_WAITING.format(path.name))
+    is_first = not waiting.exists()
+    source.replace(waiting if path.suffix == ".csv" else path)
+    if _latest(path) == waiting and is_first:
+        warnings.warn(f"{path} is open in another program; close it to let it be updated", stacklevel=2)
 
 
 def _latest(path: Path) -> Path:
     """Put any waiting copy in place if that is possible, and say where the newest content is."""
-    with suppress(OSError):
-        if _waiting(path).exists():
-            _waiting(path).replace(path)
-    return _waiting(path) if _waiting(path).exists() else path
+    if (waiting := path.with_name(_WAITING.format(path.name))).exists():
+        with suppress(OSError):
+            waiting.replace(path)
+    return waiting if waiting.exists() else path
 
 
 def write_json(path: Path, content: Any) -> None:

@@ -118,7 +118,7 @@ def diagnose(model: "nn.Module", task: "Task", seed: int = 0, effort: float = 1.
 
     refusal = None
     with free_threads():
-        subject = Subject.of(model, task, seed, effort)
+        subject: Subject[Task] = Subject.of(model, task, seed, effort)
         if task.kind in BY_TASK:
             try:
                 found: Diagnosis = BY_TASK[task.kind].part("diagnosis", "examine")(subject)

@@ -1,8 +1,4 @@
-"""Using no more CPU threads than the machine has free cores for.
-
-Each operation waits for its slowest thread. Where that one shares a core with another process, an operation
-of microseconds takes milliseconds, and one thread is many times faster than two.
-"""
+"""One operation waits for its slowest thread, so use no more threads than there are free cores."""
 
 import time
 from collections.abc import Iterator

@@ -36,6 +36,7 @@ _MAX_ENTRIES = 1000
 _ENTRY, _PARTIAL = re.compile(r"[0-9a-f]{40}"), re.compile(r"partial-[0-9a-f]{32}")
 
 Part = dict[str, Tensor]
+Layout = dict[str, Any]
 
 
 @dataclass(frozen=True, init=False)
@@ -140,13 +141,7 @@ class Store:
             ) from None
 
     def _save(
-        self,
-        parts: Iterable[Part],
-        digest: str | None,
-        layout: dict[str, Any],
-        size: int,
-        model: str,
-        seal: str,
+        self, parts: Iterable[Part], digest: str | None, layout: Layout, size: int, model: str, seal: str
     ) -> Part:
         """Write the parts to files, and map those if they are beyond the budget."""
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -250,7 +245,7 @@ def _read_manifest(entry: Path) -> dict[str, Any] | None:
     return None
 
 
-def _same_layout(parts: Iterable[Part], layout: dict[str, Any]) -> Iterator[Part]:
+def _same_layout(parts: Iterable[Part], layout: Layout) -> Iterator[Part]:
     for part in parts:
         for site, (shape, dtype) in layout.items():
             if site not in part or list(part[site].shape[1:]) != shape[1:] or part[site].dtype != dtype:
@@ -258,7 +253,7 @@ def _same_layout(parts: Iterable[Part], layout: dict[str, Any]) -> Iterator[Part
         yield part
 
 
-def _in_memory(parts: Iterable[Part], layout: dict[str, Any], device: torch.device) -> Part:
+def _in_memory(parts: Iterable[Part], layout: Layout, device: torch.device) -> Part:
     tensors = {
         site: torch.empty(shape, dtype=dtype, device=device) for site, (shape, dtype) in layout.items()
     }

@@ -18,8 +18,7 @@ LIBRARIES = ("numpy", "pandas", "plotly", "scikit-learn", "torch", "transformer-
 
 
 def current_key() -> str:
-    device = resolve_device()
-    digest = hashlib.sha256(repr([device.type, describe_device(device), *map(version, LIBRARIES)]).encode())
+    digest = hashlib.sha256(repr([describe_device(resolve_device()), *map(version, LIBRARIES)]).encode())
     for root in (Path(workbench.__file__).parent, Path(probes.__file__).parent, DATA):
         for path in sorted(root.rglob("*")):
             if path.is_file() and "__pycache__" not in path.parts:
