@@ -1,6 +1,7 @@
 """A fixed data set as a task, with some of its rows held out."""
 
 import hashlib
+import sys
 from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
@@ -65,7 +66,9 @@ class Examples(Task):
         inferred = {"answer_kind": answer, "token_names": vocab, "classes": classes, "length": longest}
         super().__init__(**{**dict(self), **inferred})
         if is_new:
-            print(self._summary())
+            # A pipe on Windows cannot take every token.
+            encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+            print(self._summary().encode(encoding, "backslashreplace").decode(encoding))
 
     @field_validator("token_names", "classes", mode="before")
     @classmethod

@@ -73,6 +73,11 @@ def test_importing_a_model_survives_a_pipe(piped):
     assert "attn_scale=sqrt(d_head)" in piped(wb.import_model, DATA / "example/palindromes.safetensors")[1]
 
 
+def test_a_data_set_with_any_tokens_survives_a_pipe(piped):
+    data = pd.DataFrame({"input": [f"猫 {n}" for n in range(10)], "output": ["a", "b"] * 5})
+    assert "\\u732b" in piped(wb.Examples, data)[1]
+
+
 def test_every_text_file_has_a_stated_encoding():
     unstated = []
     for path in (

@@ -6,7 +6,7 @@ from pathlib import Path
 import pandas as pd
 
 from workbench.errors import InputError
-from workbench.files import csv_text, read_versioned, require_own_folder, write_file, write_json
+from workbench.files import csv_text, read_csv, read_versioned, require_own_folder, write_file, write_json
 from workbench.shipped import DATA
 
 FORMAT_VERSION = 1
@@ -37,7 +37,7 @@ class Recorded:
         facts = read_versioned(folder / MANIFEST, _WHAT, FORMAT_VERSION)
         try:
             # Only an empty cell is missing: `none` is a position code.
-            table = pd.read_csv(folder / TABLE, keep_default_na=False, na_values=[""])
+            table = read_csv(folder / TABLE, [], keep_default_na=False, na_values=[""])
             return Recorded(table, facts["command"], facts["trained_by"])
         except (KeyError, ValueError) as error:
             raise InputError(f"the result in {folder} is damaged: {error!r}") from None

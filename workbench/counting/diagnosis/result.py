@@ -30,6 +30,7 @@ from workbench.counting.samples import share, shift_sample
 from workbench.counting.task import Counting
 from workbench.errors import InputError
 from workbench.task import Task
+from workbench.threads import free_threads
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,7 @@ class Diagnosis(diagnosis.Diagnosis):
         """The accuracy expected on `task.vary(**changes)`, with its reason. The model is not run."""
         return self._forecast(self.task.vary(**changes))
 
+    @free_threads()
     def _forecast(self, shifted: Task) -> Forecast:
         subject, cfg = self.results.subject, self._formula.table.cfg
         shifted = require_plain_counts(subject, shifted)
@@ -104,6 +106,7 @@ class Diagnosis(diagnosis.Diagnosis):
         accuracy = None if self.doubt else self.forecasts[name].accuracy
         return math.nan if accuracy is None else accuracy
 
+    @free_threads()
     def verify(self, model: nn.Module) -> pd.DataFrame:
         """Run the model on fresh shifted sequences, and compare: a row per shift that it can read.
 
