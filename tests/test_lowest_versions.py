@@ -1,6 +1,7 @@
 """The oldest libraries that pyproject.toml allows. `UV_TORCH_BACKEND=cpu` saves downloading CUDA's."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -40,6 +41,8 @@ def run(*command):
 
 @pytest.mark.slow
 def test_the_core_tests_pass_with_the_lowest_versions():
+    if shutil.disk_usage(tempfile.gettempdir()).free < 15e9:
+        pytest.skip("installing another torch needs 15 GB of disk")
     # Pytest would keep its own temporary folder, and this one takes gigabytes.
     with tempfile.TemporaryDirectory() as folder:
         uv = [sys.executable, "-m", "uv", "--quiet"]
