@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from probes.hooks.running import default_batch_size
 from workbench.automata.algebra.quotients import abelian_classes, congruence
 from workbench.automata.automaton import Automaton
 from workbench.automata.diagnosis import in_symbols
@@ -20,7 +21,7 @@ from workbench.diagnosis.guessing import Grid, best_guesses
 Classes = Int[np.ndarray, " state"]
 
 LEARNED_SKILL = 0.9
-_SEEN_ENOUGH, _CANDIDATES, _TOKENS_AT_ONCE = 20, 8, 2**12
+_SEEN_ENOUGH, _CANDIDATES = 20, 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +79,7 @@ def _answers_and_margins(subject: Simulator, symbols: Sequences) -> tuple[Sequen
     if subject.task.scratchpad or type(subject.task).answer is not Simulation.answer:
         chosen = in_symbols.answers(subject, symbols)
         return chosen, (chosen == truth) * 2.0 - 1
-    rows, parts = max(1, _TOKENS_AT_ONCE // symbols.shape[1]), []
+    rows, parts = default_batch_size(subject.model, symbols.shape[1]), []
     for some, right in zip(symbols.split(rows), truth[..., None].split(rows), strict=True):
         logits = subject.logits(subject.task.label(some))
         lead = logits.gather(-1, right)[..., 0] - logits.scatter(-1, right, -torch.inf).amax(-1)
