@@ -19,6 +19,7 @@ from typing import Any
 ROOT = Path(__file__).parents[1]
 STUDIES = ("counting", "automata", "binding", "turing", "rasp")
 EXAMPLE = ("data/example/palindromes.safetensors", "--task", "data/example/palindromes.py:Palindromes")
+REHEARSED = ("test_inputs", "test_gru")
 # Others' warnings are only shown. Ours, that a graph was given up, fails the test.
 PYTEST = ("-m", "pytest", "-v", "-m", "gpu", "--rehearse", "--tb=short", "-p", "no:cacheprovider")
 WARNINGS = ("-W", "default", "-W", "error:training goes on without a CUDA graph")
@@ -65,7 +66,7 @@ def steps(device: str, scratch: Path) -> dict[str, list[Job]]:
     """A rehearsal on the CPU takes every step, with a part of its work. The CPU's findings come last."""
     whole = device != "cpu"
     marked = [path for path in (ROOT / "tests").rglob("test_*.py") if b"mark.gpu" in path.read_bytes()]
-    files = [str(path.relative_to(ROOT)) for path in sorted(marked) if whole or path.parent.name == "models"]
+    files = [str(path.relative_to(ROOT)) for path in sorted(marked) if whole or path.stem in REHEARSED]
     timed = ("-m", "benchmarks", "--quick", *(() if whole else ("recurrent",)))
     findings = []
     for side, where in enumerate((device, "cpu")):

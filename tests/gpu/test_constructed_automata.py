@@ -1,11 +1,27 @@
 import pytest
 import torch
 
-from workbench.automata import construct, load
+from workbench.automata import Simulation, construct, load
+from workbench.automata.diagnosis.extraction import extract
 from workbench.devices import resolve_device
 
 pytestmark = pytest.mark.gpu
 GPU = resolve_device()
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_extraction_reads_a_module_whether_or_not_it_can_leave_the_gpu(tied):
+    class Parity(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale = torch.nn.Parameter(torch.ones(2))
+            # `.cpu()` does not move a plain attribute.
+            self.offset = torch.zeros(2, device=GPU) if tied else 0
+
+        def forward(self, tokens):
+            return torch.nn.functional.one_hot(tokens.cumsum(1) % 2, 2) * self.scale + self.offset
+
+    assert extract(Parity().to(GPU), Simulation(automaton="parity", length=6), effort=0.1).equivalent
 
 
 @pytest.mark.parametrize(

@@ -48,15 +48,15 @@ class Stack(Configured):
         """Run self-attention blocks on tokens, or on a residual stream if `start_at_layer` is given."""
         if past is not None and (mask is not None or not self.cfg.causal):
             raise InputError("only a causal model can continue from a past, and it takes no mask then")
-        if start_at_layer is None:
-            # What follows a past is the model's own token, or one that `generate` has checked.
-            inputs = entering(self, inputs) if past is None or not past.position else as_tokens(inputs)
+        # What follows a past is the model's own token, or one that `generate` has checked.
+        if start_at_layer is None and (past is None or not past.position):
+            inputs = entering(self, inputs)
         device = self.W_E.device
         inputs, mask = inputs.to(device), None if mask is None else mask.to(device, torch.bool)
         blocks = list(self.blocks)[start_at_layer:stop_at_layer]
         resid = inputs
         if start_at_layer is None:
-            tokens = inputs
+            tokens = as_tokens(inputs)
             if mask is not None and mask.shape not in (tokens.shape, tokens[:1].shape):
                 raise InputError(
                     f"the mask has shape {list(mask.shape)}, and the tokens {list(tokens.shape)}"

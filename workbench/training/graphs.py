@@ -78,7 +78,9 @@ class Graphed:
             if (stream := _streams.pop(self, None)) is not None:
                 stream.synchronize()
                 self._graph, self._output, self._inputs, self._calls = None, torch.empty(0), {}, 0
-                torch.cuda.empty_cache()
+                # After a failed capture, the allocator may take it to be still under way.
+                if not _abandoned:
+                    torch.cuda.empty_cache()
 
     def _stream(self) -> torch.cuda.Stream | None:
         """One that no other graph has: freeing a graph frees its stream's cuBLAS workspace."""
@@ -88,9 +90,9 @@ class Graphed:
                 offered = (torch.cuda.Stream(self._device, priority=-1) for _ in range(STREAMS))
                 if (free := next((s for s in offered if s not in _streams.values()), None)) is None:
                     self._give_up(f"all {STREAMS} streams of the GPU are taken")
-                    return None
-                _streams[self] = free
-        return _streams[self]
+                else:
+                    _streams[self] = free
+        return _streams.get(self)
 
     def _take(self, step: Step, inputs: Mapping[str, Tensor]) -> Tensor:
         self._calls += 1

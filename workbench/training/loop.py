@@ -94,11 +94,10 @@ def train_together(
         for place in sorted(set(places.values()), reverse=True):
             level = {seed: run for seed, run in pending.items() if places[seed] == place}
             learner = Learner(task, model, recipe, list(level), device)
-            try:
-                with _flushing_denormals():
-                    _fit(learner, list(level.values()), progress)
-            finally:
-                learner.release()
+            stack.callback(learner.release)
+            with _flushing_denormals():
+                _fit(learner, list(level.values()), progress)
+            learner.release()
             for (seed, run), weights in zip(level.items(), learner.weights(), strict=True):
                 outcomes[seed] = _conclude(run, task, model, weights, device)
     for seed, folder in folders.items():

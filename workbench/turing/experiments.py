@@ -83,10 +83,8 @@ def size_by_input(windows: Sequence[int]) -> pd.DataFrame:
     """Increment numbers that fill each window, on a model built for that window and stored in bytes."""
     rows, machine = [], CATALOGUE["increment"]
     for window in windows:
-        model, tape = (
-            stored_in(construct(machine, window, device="cpu"), torch.int8),
-            "1" + "01" * (window // 2 - 1),
-        )
+        model = stored_in(construct(machine, window, device="cpu"), torch.int8)
+        tape = "1" + "01" * (window // 2 - 1)
         outcome = run(machine, tape, space=window, model=model)
         right, size = outcome.tape == f"{int(tape, 2) + 1:b}", outcome.parameters
         window_bits = window * math.ceil(math.log2(model.cfg.d_vocab))
@@ -109,10 +107,8 @@ def window_by_score(scores: Sequence[int]) -> pd.DataFrame:
     """For scores too soft, the widest window at which bb2's tokens are still the queue machine's."""
     rows, encoding = [], Direct(CATALOGUE["bb2"])
     for score in scores:
-        model, windows = (
-            construct(encoding.machine, oldest_score=score, device="cpu"),
-            range(4, 4 * round(math.exp(score))),
-        )
+        model = construct(encoding.machine, oldest_score=score, device="cpu")
+        windows = range(4, 4 * round(math.exp(score)))
         first_wrong = bisect_left(windows, True, key=partial(_strays, encoding, model))
         rows.append((score, windows.start + first_wrong - 1, largest_exact_window(model)))
     return pd.DataFrame(rows, columns=["score", "measured", "guaranteed"])

@@ -22,7 +22,6 @@ from workbench.automata.diagnosis.in_symbols import Simulator
 from workbench.automata.sampling import Sequences, walk
 from workbench.automata.task import Simulation
 from workbench.errors import InputError
-from workbench.models.base import any_hooked
 from workbench.subject import Subject
 from workbench.training.modules import copied, own_config
 
@@ -100,13 +99,16 @@ def extract(
 
 
 def _on_cpu(subject: Simulator) -> Simulator:
-    """L* asks about one input at a time, and would wait for a GPU after each. Hooks may hold its tensors."""
-    if subject.device.type == "cpu" or any_hooked(subject.model):
+    """L* asks about one input at a time, and would wait for a GPU after each."""
+    if subject.device.type == "cpu":
         return subject
     if config := own_config(subject.model):
         weights = moved_together(subject.model.state_dict(), torch.device("cpu"))
         return replace(subject, model=config.replace(device="cpu").build(weights=weights))
-    return replace(subject, model=copied(subject.model).cpu())
+    # A user's module, or a hook, may hold tensors that cannot leave the GPU.
+    with suppress(InputError):
+        return Subject.of(copied(subject.model).cpu(), subject.task, subject.seed, subject.effort)
+    return subject
 
 
 class _Spent(Exception):

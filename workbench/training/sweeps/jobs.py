@@ -83,7 +83,7 @@ def work(jobs: Sequence[Job], root: Path, device: str) -> None:
 
     def train(job: Job) -> dict[int, Run | Diverged]:
         cell, folders = job.cell, {seed: root / job.cell.run_name(seed) for seed in job.seeds}
-        # What "auto" means depends on the cell's dtype.
+        # Not `resolved`: what "auto" means depends on the cell's dtype.
         return train_together(cell.task, cell.config, cell.recipe, folders, device, command=job.command)
 
     with ThreadPoolExecutor(len(jobs), initializer=torch.set_num_threads, initargs=(1,)) as threads:
