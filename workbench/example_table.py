@@ -14,7 +14,7 @@ Split = Literal["train", "test"]
 MAX_FILE_BYTES, MAX_ROWS = 20_000_000, 200_000
 
 _HEADERS = {
-    "input": ("input", "prompt", "sequence"),
+    "input": ("input", "prompt", "sequence", "text"),
     "output": ("output", "target", "label", "answer"),
     "split": ("split",),
 }
@@ -25,6 +25,7 @@ _SPLITS = {
 _ITEM = r"""-?\d+(?:\.\d+)?|'[^'\s]+'|"[^"\s]+\""""
 _ITEMS = rf"(?:{_ITEM})(?:(?:, ?| )(?:{_ITEM}))*,?"
 _LIST = re.compile(rf"\[ ?{_ITEMS}\]|\({_ITEMS}\)|(?:{_ITEM})(?:, (?:{_ITEM}))*")
+_TYPED = re.compile(r"\b(?:tensor|array|np\.u?int\d+)\((-?\d+|\[[-\d, ]+\])(?:, dtype=[\w.]+)?\)")
 _ROUNDED = re.compile(r"\d([.,]\d+)?[eE]\+\d\d+")
 _IN_THOUSANDS = re.compile(r"[1-9]\d{0,2}([ ,.']\d{3})*|0")
 
@@ -109,7 +110,8 @@ def _table(header: list[str], body: list[Row], unit: str) -> ExampleTable:
 
 
 def _unformatted(texts: list[str]) -> list[str]:
-    """Pandas saves whole numbers as `12.0`, and lists as `[1, 2]` or `[1 2]`. Those signs are no tokens."""
+    """Pandas saves whole numbers as `12.0`, and lists as `[1, 2]` or `tensor([1, 2])`. Keep the numbers."""
+    texts = [_TYPED.sub(r"\1", text) for text in texts] if all(map(_TYPED.search, texts)) else texts
     if all(re.fullmatch(r"-?\d+\.0", text) for text in texts):
         return [text.removesuffix(".0") for text in texts]
     grouped = [text for text in texts if not text.isdecimal()]

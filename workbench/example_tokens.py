@@ -33,7 +33,8 @@ def infer(
         vocab = vocab or _continuation_vocab(table)
         classes = classes or vocab
     elif answer == "labels":
-        classes = classes or _names_in(table.output, _has_words(table.output) or max(lengths) == 1)
+        labels = _names_in(table.output, _has_words(table.output) or max(lengths) == 1)
+        classes = classes or tuple(label for label in labels if label != str(UNSCORED))
     return answer, vocab or tuple(known), classes or _class_names(table.output)
 
 
@@ -99,6 +100,8 @@ class NumberedRows:
 @lru_cache(maxsize=4)
 def numbered(table: ExampleTable, answer: Answer, vocab: Names, classes: Names) -> NumberedRows:
     token_of, class_of = _numbers(vocab, "tokens"), _numbers(classes, "classes")
+    if answer == "labels":
+        class_of = {str(UNSCORED): UNSCORED} | class_of
     separator, end = ([mark] * (answer == "continuation" and mark in token_of) for mark in (SEPARATOR, END))
     sequences: dict[Numbers, tuple[Numbers, Numbers]] = {}
     outputs: dict[Numbers, str] = {}

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Iterable, Mapping, Sized
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
@@ -20,9 +20,12 @@ from probes.hooks.feed import moved_together
 from probes.hooks.running import Feed, default_batch_size, device_of, evaluating, forward, logits_of
 from workbench.errors import InputError
 from workbench.models.adapting import Adapted
+from workbench.models.base import HookedModel
 from workbench.models.conversion import as_workbench
 from workbench.models.fitting import fitted, longest_first, longest_input, unpadded
-from workbench.task import UNSCORED, Batch, Task, answers
+from workbench.task import UNSCORED, Batch, Task, answers, scored_targets
+from workbench.training.modules import seeded
+from workbench.training.planning import is_built_in
 
 AnyTask = TypeVar("AnyTask", bound=Task, covariant=True)
 # A whole diagnosis passes about this many (weights × tokens) through the model.
@@ -49,8 +52,8 @@ class Subject(Generic[AnyTask]):
     def of(cls, model: nn.Module, task: Any, seed: int = 0, effort: float = 1.0) -> Self:
         """Check that the model reads the task's inputs, and that its logits line up with the targets."""
         if not isinstance(model, nn.Module):
-            hint = "; read a checkpoint with wb.import_model" * (not hasattr(model, "model"))
-            raise InputError(f"the model must be a torch.nn.Module, not a {type(model).__name__}{hint}")
+            hint = "pass its .model" if hasattr(model, "model") else "read a checkpoint with wb.import_model"
+            raise InputError(f"the model must be a torch.nn.Module, not a {type(model).__name__}; {hint}")
         if not issubclass(type(task), Task):
             got = f"the class {task.__name__}" if isinstance(task, type) else f"a {type(task).__name__}"
             raise InputError(f"the task must be an instance of wb.Task, not {got}")
@@ -84,13 +87,13 @@ class Subject(Generic[AnyTask]):
     def sample(self, n: int, stream: int, task: Task | None = None) -> Batch:
         """Sequences with their latents. Each use has its own `stream`, and so fresh ones."""
         task = task or self.task
-        batch = task.sample(n, self.seed_for(stream), device="cpu")
+        # A user's `draw` may use the global generators. They must not repeat the numbers of its own.
+        with nullcontext() if is_built_in(task) else seeded((self.seed_for(stream) + 2**31) % 2**32):
+            batch = task.sample(n, self.seed_for(stream), device="cpu")
         if not isinstance(batch.tokens, Tensor) or not isinstance(batch.targets, Tensor):
             raise InputError(f"{type(task).__name__}.draw must return a wb.Batch of tensors")
-        targets = batch.targets[:, None] if batch.targets.ndim == 1 else batch.targets
-        if batch.mask is not None and batch.mask.shape == targets.shape:
-            targets = targets.where(batch.mask.bool(), UNSCORED)
-        return replace(batch, targets=targets)
+        targets = scored_targets(batch)
+        return replace(batch, targets=targets[:, None] if targets.ndim == 1 else targets)
 
     def rows(self, share: float, length: float, least: int, most: int) -> int:
         """How many sequences of this many tokens a share of the budget pays for."""
@@ -116,7 +119,7 @@ class Subject(Generic[AnyTask]):
     def longest(self) -> float:
         """The most tokens that the model reads; infinite if it reads four times the task's."""
         cfg: Any = getattr(self.model, "cfg", None)
-        if hasattr(cfg, "positions"):
+        if isinstance(self.model, HookedModel) and hasattr(cfg, "positions"):
             return cfg.n_ctx if cfg.positions == "learned" else math.inf
         most = max(self.width + 1, min(_FURTHEST_STRETCH * self.width, _LONGEST_TRIED))
         return longest_input(self.model, self.task, unpadded(self._example), most) or math.inf
@@ -188,7 +191,9 @@ class Subject(Generic[AnyTask]):
     @cached_property
     def _cost(self) -> int:
         cfg = getattr(self.model, "cfg", None)
-        per_key = getattr(cfg, "n_layers", 0) * getattr(cfg, "n_heads", 0) * (getattr(cfg, "d_head", 0) + 16)
+        sizes = (getattr(cfg, name, 0) for name in ("n_layers", "n_heads", "d_head"))
+        n_layers, n_heads, d_head = (size if isinstance(size, int) else 0 for size in sizes)
+        per_key = n_layers * n_heads * (d_head + 16)
         return sum(w.numel() for w in self.model.parameters()) + per_key * self.task.length + _OVERHEAD
 
 

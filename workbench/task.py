@@ -1,13 +1,14 @@
 """Tasks: distributions over token sequences, with the right answers and the ground truth behind them."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
-from pydantic import PositiveInt
+from pydantic import ConfigDict, PositiveInt, ValidationError
 from torch import Tensor, nn
 
 from probes.hooks.feed import moved_together
@@ -30,6 +31,12 @@ class Batch:
     latents: dict[str, Tensor] = field(default_factory=dict)
     mask: Bool[Tensor, "batch pos"] | None = None
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.latents, Mapping):
+            raise InputError("a Batch's third argument is a dict of variables: pass a mask as mask=...")
+        for name in [name for name, value in vars(self).items() if isinstance(value, np.ndarray)]:
+            object.__setattr__(self, name, torch.from_numpy(getattr(self, name).copy()))
+
     def __len__(self) -> int:
         return len(self.tokens)
 
@@ -48,6 +55,9 @@ class Batch:
 class Task(Settings):
     """Subclass this with your settings as fields, and define `vocab`, `n_classes` and `draw`."""
 
+    # Pydantic would refuse these as plain class attributes, as in `length = 8`.
+    model_config = ConfigDict(ignored_types=(int, float, str, tuple, range, np.ndarray, Tensor))
+
     kind: ClassVar[str] = ""
     """The name in run folders, sweep files and on the command line. Users' tasks go by their class name."""
     argument: ClassVar[str | None] = None
@@ -55,6 +65,21 @@ class Task(Settings):
 
     length: PositiveInt
     """Sequence length."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name in ("vocab", "n_classes"):
+            if callable(vars(cls).get(name)):
+                raise InputError(f"{cls.__name__}.{name} is a method: put @property above it")
+        if isinstance(size := vars(cls).get("vocab"), int):
+            raise InputError(f"{cls.__name__}.vocab must name the tokens: use tuple(map(str, range({size})))")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        try:
+            super().__setattr__(name, value)
+        except ValidationError:
+            remedy = "declare settings in the class, as in `modulus: int = 7`, and change them with `vary`"
+            raise InputError(f"cannot set {name!r}, as a task is frozen: {remedy}") from None
 
     @property
     @abstractmethod
@@ -171,7 +196,8 @@ class Task(Settings):
         if not isinstance(batch, Batch):
             got = type(batch).__name__
             raise InputError(f"{type(self).__name__} gave a {got}; return wb.Batch(tokens, targets)")
-        return replace(batch, latents={**batch.latents, **self.annotate(batch)})
+        latents = {**batch.latents, **self.annotate(batch)}
+        return replace(batch, latents={key: torch.as_tensor(x) for key, x in latents.items()})
 
 
 # Pydantic would otherwise refuse a subclass that sets these as plain attributes.
@@ -184,6 +210,13 @@ def _split_word(word: str, numbers: dict[str, int]) -> list[str]:
     if all(letter in numbers for letter in word):
         return list(word)
     raise unknown("token", word, numbers)
+
+
+def scored_targets(batch: Batch) -> Int[Tensor, "batch out"]:
+    """The targets, with -100 for any that stands on padding."""
+    if batch.mask is None or batch.mask.shape != batch.targets.shape:
+        return batch.targets
+    return batch.targets.long().where(batch.mask.bool(), UNSCORED)
 
 
 def answers(model: nn.Module, task: Task, batch: Batch) -> Int[Tensor, "batch out"]:
@@ -209,7 +242,12 @@ def accuracy(model: nn.Module, task: Task, n: int = 2000, seed: int = 0, whole: 
     """The share of scored outputs that are right on n fresh sequences; with `whole`, of entire sequences."""
     # Sampled on the CPU, so that the figure does not depend on where the model is.
     batch = task.sample(n, seed, device="cpu")
-    right, scored = answers(model, task, batch) == batch.targets, batch.targets != UNSCORED
+    right, scored = answers(model, task, batch) == batch.targets, scored_targets(batch) != UNSCORED
+    if not type(model).__module__.startswith("workbench."):
+        few = torch.arange(min(len(batch), 16))
+        first, again, flipped = (answers(model, task, batch[rows]) for rows in (few, few, few.flip(0)))
+        if first.equal(again) and (first.flip(0) != flipped).double().mean() > 0.1:
+            raise InputError("the model mixes sequences, as if it read [pos, batch]: transpose inside it")
     if whole:
         # A sequence with nothing to score is not one that the model got right.
         right, scored = (right | ~scored).reshape(n, -1).all(1), scored.reshape(n, -1).any(1)

@@ -118,7 +118,8 @@ def _run(file: Path) -> ModuleType:
     _put_on_path(path.parent)
     _files.append(path)
     module = sys.modules[name] = ModuleType(name)
-    module.__file__ = str(path)
+    # As a package of its own folder, it can import its neighbours relatively too.
+    module.__file__, module.__package__, module.__path__ = str(path), name, [str(path.parent)]
     try:
         with reported(), redirect_stdout(sys.stderr):
             exec(compile(source, path, "exec", dont_inherit=True), vars(module))

@@ -254,7 +254,12 @@ class _Graph:
             ]
             which = str(within.index(number)) if len(within) > 1 else ""
             sites.append(".".join(filter(None, ["model", path])) + f":pattern{which}")
-        return _heads(Opened(self.model, {}), sites, self.example, self.grid[1])
+        shell, pair = Opened(self.model, {}), self.example[:2]
+        # Heads that are stacked before the batch would be read as other sequences' heads.
+        feeds = pair, replace(pair, main=pair.main.flip(0))
+        seen = (zip(*(_firings(shell, site, feed) for feed in feeds), strict=False) for site in sites)
+        mixed = any(len(x) != len(pair) or (x.flip(0) - y).abs().max() > 0.05 for s in seen for x, y in s)
+        return {} if mixed else _heads(shell, sites, self.example, self.grid[1])
 
     def _branches(self, start: int, stop: int) -> dict[str, tuple[str, ...]]:
         """If one stream is the one before it plus some terms: those terms, by what they are."""

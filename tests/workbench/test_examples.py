@@ -247,3 +247,20 @@ def test_a_run_learns_its_rows_and_reloads_without_the_file(tmp_path):
     run = wb.load(tmp_path / "run")
     assert run.task == task
     assert wb.accuracy(run.model, run.task) == trained.record.accuracy > 0.9
+
+
+def test_a_label_of_minus_100_is_not_scored():
+    rows = [([a, b, 9], [-100, -100, max(a, b)]) for a in range(3) for b in range(3)]
+    task = Examples(frame(rows), test_share=1)
+    assert task.classes == ("0", "1", "2")
+    assert task.encode("0 2 9").targets.tolist() == [[-100, -100, 2]]
+
+
+@pytest.mark.parametrize(
+    "form",
+    ["tensor([{:2}, {}])", "array([{}, {}], dtype=int32)", "[np.int64({}), np.int64({})]"],
+)
+def test_the_name_of_a_number_type_is_no_token(tmp_path, form):
+    rows = [f'"{form.format(a, b)}",tensor({max(a, b)})' for a in (1, 10) for b in (1, 10)]
+    task = from_text(tmp_path, "\n".join(["text,label", *rows]))
+    assert task.vocab == task.classes == ("1", "10")

@@ -1,13 +1,15 @@
 """Whether a model can read a task's inputs and answer them, found by running it. Each misfit is one line."""
 
 from bisect import bisect_left
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from probes.hooks.limits import guarded
-from probes.hooks.running import Feed, device_of, evaluating
+from probes.hooks.running import Feed, device_of, evaluating, forward, logits_of
 from workbench.errors import InputError
 from workbench.models.adapting import Adapted
 from workbench.task import UNSCORED, Batch, Task, answers
@@ -71,7 +73,8 @@ def unreadable(model: nn.Module, task: Task, batch: Batch) -> str | None:
     cause = " ".join(f"{type(error).__name__}: {error}".removeprefix("InputError: ").split())
     return (
         f"the model cannot be run on tokens of shape {list(batch.tokens.shape)} ({cause:.200}); "
-        "it must take [batch, pos] token numbers, at the task's length, and return logits"
+        "it must take [batch, pos] token numbers, at the task's length, and return logits. "
+        "If it needs more, such as lengths or a decoder's input, wrap it in a module that supplies them"
     )
 
 
@@ -109,6 +112,11 @@ def fitted(model: nn.Module, task: Task, batch: Batch) -> nn.Module:
             f"the task has {task.n_classes} classes, and the model gives {logits.shape[-1]} logits: "
             "check the task's `n_classes`, and that the model returns one logit for each class"
         )
+    if logits.shape[-1] > task.n_classes and _gives_a_hidden_state(model, task, batch):
+        raise InputError(
+            f"the model's first output has width {logits.shape[-1]}, for {task.n_classes} classes, and looks "
+            "like a hidden state: use a model with a head, and return its logits first or as `logits`"
+        )
     if logits.cpu()[batch.targets != UNSCORED].isnan().any():
         raise InputError("the model's logits hold NaN: check its weights, and whether its training diverged")
     if working is None:
@@ -117,6 +125,18 @@ def fitted(model: nn.Module, task: Task, batch: Batch) -> nn.Module:
             "check `batch_first`, and that dropout follows the module's `training` flag"
         )
     return model
+
+
+def _gives_a_hidden_state(model: nn.Module, task: Task, batch: Batch) -> bool:
+    """Whether the first of several outputs is named as one, or a later one has a value for each class."""
+    # The task's own `forward` may be the only way to call it.
+    with suppress(Exception), evaluating(model):
+        output = forward(model, Feed.beside(model, batch))
+        named = dict(enumerate(output)) if isinstance(output, tuple | list) else output
+        if isinstance(named, Mapping) and "logits" not in named and not hasattr(output, "logits"):
+            wanted = (*logits_of(output).shape[:-1], task.n_classes)
+            return "last_hidden_state" in named or wanted in [getattr(x, "shape", 0) for x in named.values()]
+    return False
 
 
 def _answers_each_alone(model: nn.Module, task: Task, batch: Batch) -> bool:
@@ -144,5 +164,8 @@ def _check_batch(task: Task, batch: Batch) -> None:
     if tokens.min() < 0 or tokens.max() >= len(task.vocab):
         stray = int(tokens.min() if tokens.min() < 0 else tokens.max())
         raise InputError(f"{name} drew the token {stray}, and its `vocab` names 0 to {len(task.vocab) - 1}")
+    # A built-in task that was varied keeps its classes, and may have answers beyond them.
+    if targets.max() >= task.n_classes and not type(task).__module__.startswith("workbench."):
+        raise InputError(f"{name} drew the target {int(targets.max())}: correct its draw or its n_classes")
     if (negative := targets[(targets < 0) & (targets != UNSCORED)]).numel():
         raise InputError(f"{name} drew the target {int(negative[0])}; mark what is not scored with -100")

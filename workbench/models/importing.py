@@ -97,6 +97,8 @@ def _read(source: Any, key: str | None) -> tuple[State, Mapping[str, Any]]:
     prefix = next((name.removesuffix("embed.W_E") for name in state if name.endswith("embed.W_E")), "")
     configs = [content.get(name) for name in ("config", "cfg")]  # type: ignore[union-attr]
     stated = next((config for config in configs if isinstance(config, Mapping)), {})
+    # None leaves a setting open, except that it is the name for no normalisation.
+    stated = {name: x for name, x in stated.items() if x is not None or name == "normalization_type"}
     return {name.removeprefix(prefix): x for name, x in state.items()}, stated
 
 

@@ -210,3 +210,9 @@ def test_a_folder_that_is_no_whole_gpt2_is_refused(tmp_path):
         (tmp_path / "config.json").write_text(json.dumps(config | change))
         with pytest.raises(wb.InputError, match=cause):
             wb.import_model(tmp_path)
+
+
+def test_a_setting_of_none_in_the_config_is_left_open():
+    config = {"attn_scale": None, "n_layers": None, "attention_dir": None}
+    model = wb.import_model({"model": classic(), "config": config}, device="cpu")
+    assert model(TOKENS).allclose(written_out(classic()), atol=1e-4)
