@@ -89,7 +89,7 @@ def capture(
         progress: False to show no progress bar.
     """
     found = find_sites(model, sites)
-    feed = Feed.of(inputs, mask)
+    feed = Feed.of(inputs, mask, model)
     selection = Selection(positions, feed)
     target = device_of(model) if device is None else torch.device(device)
     keeper = store if isinstance(store, Store) else Store()

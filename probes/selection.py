@@ -10,17 +10,20 @@ from probes.hooks.running import Feed, as_tensor
 from probes.linear.padding import Origin
 
 
-def require_unambiguous(positions: Positions, feed: Feed) -> None:
+def require_unambiguous(positions: Positions, feed: Feed, name: str = "positions") -> None:
     """Refuse what may be one index for each sequence, since a flat list means the same ones for all."""
     if positions is None or isinstance(positions, slice) or len(feed) == 1:
         return
-    index = as_tensor(positions, "positions")
+    index = as_tensor(positions, name)
+    as_marks = index.shape == (len(feed), feed.length) and feed.length > 2 and index.dtype != torch.bool
+    if as_marks and index.equal(index.clamp(0, 1)):
+        raise ValueError(f"{name} holds a 0 or 1 for each token, but integers are indices; mark by booleans")
     if index.shape != (len(feed),) or index.dtype == torch.bool:
         return
     if not isinstance(positions, Sequence) or len(index.unique()) < len(index):
         raise ValueError(
-            f"positions is ambiguous, with {len(feed)} indices for as many sequences: pass "
-            "positions[:, None] for one in each, or a list without repeats for the same ones in all"
+            f"{name} is ambiguous, with {len(feed)} indices for as many sequences: pass "
+            f"{name}[:, None] for one in each, or a list without repeats for the same ones in all"
         )
 
 

@@ -67,7 +67,9 @@ class DirectPath:
         self.classes = (
             torch.arange(self.n_classes) if classes is None else as_tensor(classes, "classes").cpu()
         )
-        known = self.classes.ndim == 1 and len(self.classes) and not self.classes.is_floating_point()
+        known = (
+            self.classes.ndim == 1 and len(self.classes) and self.classes.dtype in (torch.int32, torch.int64)
+        )
         if not known or self.classes.min() < 0 or self.classes.max() >= self.n_classes:
             raise ValueError(f"classes must be a list of numbers from 0 to {self.n_classes - 1}")
         self._index = self.classes.to(W_U.device)

@@ -15,6 +15,7 @@ from probes.attention.roles import Names, Roles, attention_by_role, one_hot
 from probes.hooks.positions import Positions, as_index, take
 from probes.hooks.running import Feed, Inputs, batches, evaluating, with_progress
 from probes.result import Result
+from probes.selection import require_unambiguous
 
 _MAX_NUMBERS = 2**28
 
@@ -79,6 +80,7 @@ class ValueDecomposition(Result):
     def plot(self, sequence: int = 0, query: int = -1) -> go.Figure:
         """The terms of one output, each centred over the classes, beside the model's logits."""
         figure, colours, x = go.Figure(), theme.colours(self.roles), self.classes.tolist()
+        query = query if query >= 0 else int(self.mask[sequence].nonzero()[query])
 
         def draw(name: str, values: Tensor, **line: object) -> None:
             figure.add_scatter(
@@ -116,6 +118,7 @@ def value_decomposition(
     `queries` are like the `positions` of `capture`, so -1 is each sequence's last real token.
     """
     feed = Feed.beside(model, inputs, mask)
+    require_unambiguous(queries, feed, "queries")
     with evaluating(model):
         path = DirectPath(model, site, feed, classes)
         keys = Roles.at(path.editor, path.site, feed, "keys", roles, names, limit=256)

@@ -12,6 +12,7 @@ from probes.causal.effects import Condition, Effect, compare
 from probes.causal.interventions import Editor
 from probes.causal.scoring import Metric, Output, Scoring, targets_of
 from probes.causal.subspaces import control_seeds, random_subspace, shift_within
+from probes.hooks.feed import as_mask
 from probes.hooks.positions import Positions
 from probes.hooks.running import Feed, Inputs, batches, evaluating
 from probes.linear import data
@@ -32,14 +33,15 @@ def fit_eraser(
 
     Shapes and labels are those of `linear_probe`. The eraser's rank is `len(eraser.proj_right)`.
     """
-    origin, activations = origin_of(activations), data.as_activations(activations, "the activations")
+    origin, whole = origin_of(activations), activations
+    activations = data.as_activations(activations, "the activations")
     usable = torch.ones(activations.shape[:2], dtype=torch.bool, device=activations.device)
     for given in (mask, origin and origin.mask):
         if given is not None:
-            usable &= data.per_token(given, usable.shape, "the mask").to(usable)
+            usable &= data.per_token(as_mask(given), usable.shape, "the mask").to(usable)
     labels, chosen = _labelled(labels, usable)
     if origin is None and mask is None:
-        refuse_unmarked(activations, chosen, "the activations")
+        refuse_unmarked(whole, chosen, "the activations")
     rows, concept = _concept(labels, chosen)
     pieces = data.read_rows(activations, rows, concept.width)
     return _fit(((x, concept.train[place]) for place, x in pieces), concept)

@@ -148,7 +148,8 @@ class Editor:
         if heads is None:
             return chosen
         index, n_heads = as_tensor(heads, "heads").cpu(), self.n_heads(name)
-        if not index.numel() or index.is_floating_point() or index.min() < -n_heads or index.max() >= n_heads:
+        are_numbers = index.numel() and not index.is_floating_point() and index.dtype != torch.bool
+        if not are_numbers or index.min() < -n_heads or index.max() >= n_heads:
             raise ValueError(f"heads must be one or more whole numbers from {-n_heads} to {n_heads - 1}")
         return chosen & moved(torch.isin(torch.arange(n_heads), index % n_heads), example.device)[:, None]
 
@@ -156,6 +157,13 @@ class Editor:
 def overwrite(region: Tensor, values: Tensor) -> Change:
     """The change that writes `values`, which may be shared by all sequences, into a region."""
     return lambda activation, at: torch.where(region[:, at], values[:, at], activation)
+
+
+def require_same_decoders(base: Feed, source: Feed) -> None:
+    sides = [side for side in (base.decoder, source.decoder) if side is not None]
+    real = [torch.ones_like(x.main, dtype=torch.bool) if x.mask is None else x.mask for x in sides]
+    if real and not real[0].equal(real[-1]):
+        raise ValueError("the decoder's inputs must have the same length and padding in base and source")
 
 
 def paired(model: nn.Module, base: Any, source: Any, mask: Tensor | None) -> tuple[Feed, Feed]:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from probes import intervals, theme
 from probes.causal import resuming
-from probes.causal.interventions import Editor, overwrite, paired
+from probes.causal.interventions import Editor, overwrite, paired, require_same_decoders
 from probes.causal.scoring import Metric, Score, SweepScoring, metric_name, quantity
 from probes.hooks.positions import Positions
 from probes.hooks.running import (
@@ -53,6 +53,8 @@ def patch(
     require_unambiguous(positions, feed)
     with evaluating(model):
         editor = Editor(model, sites, feed)
+        if not all(editor.aligned.values()):
+            require_same_decoders(feed, donor)
         regions = {site: editor.region(site, positions, heads, feed) for site in editor.sites}
         for rows in batches(model, feed, batch_size):
             changes = {

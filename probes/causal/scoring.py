@@ -9,11 +9,12 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.nn import functional
 
-from probes.causal.interventions import Editor
+from probes.causal.interventions import Editor, require_same_decoders
 from probes.causal.logits import class_logits
 from probes.hooks.positions import Positions, as_index, take
 from probes.hooks.running import IGNORE, Feed, Inputs, as_tensor, batches
 from probes.precision import widened
+from probes.selection import require_unambiguous
 
 # "accuracy", "loss", or a function from a batch's logits and targets to one number per sequence.
 Metric = str | Callable[[Tensor, Tensor], Tensor]
@@ -85,6 +86,7 @@ class _Outputs:
         cls, editor: Editor, feed: Feed, source: Feed | None, metric: Metric | None, has_targets: bool
     ) -> "_Outputs":
         model = editor.model
+        require_same_decoders(feed, source or feed)
         example = editor.run(feed[:1], {}) if callable(metric) else class_logits(model, feed, has_targets)
         if example.ndim < 3:
             return cls(example, None, False)
@@ -104,7 +106,8 @@ class _Outputs:
         if isinstance(output, int) and not -length <= output < length:
             raise ValueError(f"output {output} is outside the model's {length} output positions")
         assert self.real is not None
-        return as_index(output, Feed(self.real, self.real, {}), length, aligned=True)
+        require_unambiguous(output, feed := Feed(self.real, self.real, {}), "output")
+        return as_index(output, feed, length, aligned=True)
 
     def edited(self, editor: Editor, regions: Mapping[str, Tensor]) -> Tensor | None:
         """The outputs at the edited positions, unless a site's positions are not the output's."""
@@ -243,6 +246,12 @@ class SweepScoring:
         self.real = outputs.real if self.index is None else None
         self.over = _place(output, outputs.real)
         self.targets, self.against, self.pairs = None, "source", torch.arange(len(feed))
+        if self.index is not None and outputs.real is not None:
+            if self.index.shape[1] > 1:
+                raise ValueError("a sweep's output must be one position, or None for all")
+            self.pairs = self.pairs[self.pick(slice(None), outputs.real).cpu()]
+            if not len(self.pairs):
+                raise ValueError(f"there is nothing to score {self.over}: it is padding in every pair")
         if metric is None or targets is None:
             return
         # A function's own targets need not be classes, and go to it as they are.
@@ -252,9 +261,9 @@ class SweepScoring:
         )
         if not as_given and targets.shape[1:] == outputs.example.shape[1:-1]:
             targets = self.pick(slice(None), targets)
-        _require_targets(targets, self.over)
+        _require_targets(targets[self.pairs], self.over)
         self.targets, self.against = targets, "targets"
-        self.pairs = self.pairs[(targets != IGNORE).reshape(len(feed), -1).any(1).cpu()]
+        self.pairs = self.pairs[(targets != IGNORE).reshape(len(feed), -1).any(1).cpu()[self.pairs]]
 
     def pick(self, rows: slice, whole: Tensor) -> Tensor:
         """The scored position of some rows' logits."""

@@ -40,7 +40,7 @@ class Feed:
     """What has been found out about running a model on these inputs, so that no batch finds it out again."""
 
     @classmethod
-    def of(cls, inputs: Any, mask: Any = None) -> "Feed":
+    def of(cls, inputs: Any, mask: Any = None, model: nn.Module | None = None) -> "Feed":
         """Accept a tensor, an array, a batch, or keyword tensors such as a tokenizer returns."""
         if not isinstance(inputs, Mapping) and isinstance(inputs, Tokens):
             inputs, mask = inputs.tokens, inputs.mask if mask is None else mask
@@ -48,7 +48,17 @@ class Feed:
             keywords = {name: as_tensor(value, name) for name, value in inputs.items()}
             mask = keywords.get("attention_mask", keywords.get("mask")) if mask is None else mask
             keywords = {name: x for name, x in keywords.items() if name not in ("attention_mask", "mask")}
+            # Torch's masks are true at padding. Beside more inputs, one may be any of theirs.
+            for name in keywords.keys() & {"src_key_padding_mask", "key_padding_mask"}:
+                if mask is None and len(keywords) == 2:
+                    mask = keywords.pop(name) == 0
             main = keywords.get("input_ids", next(iter(keywords.values())))
+            keywords = {
+                name: x.expand(len(main), *x.shape[1:]) if x.ndim > 1 and len(x) == 1 < len(main) else x
+                for name, x in keywords.items()
+            }
+            if model is not None and "labels" in keywords and keywords["labels"].ndim == 2:
+                keywords |= _decoder_inputs(model, keywords["labels"]) | keywords
         else:
             keywords, main = {}, as_tensor(inputs, "the input")
         if main.numel() == 0 or main.ndim == 0:
@@ -56,7 +66,7 @@ class Feed:
         if main.ndim == 1:
             raise ValueError(f"the input needs a batch axis, but its shape is {list(main.shape)}")
         if mask is not None:
-            mask = as_tensor(mask, "the mask").to(main.device, torch.bool)
+            mask = as_mask(mask).to(main.device)
             if mask.shape != main.shape[:2]:
                 raise ValueError(f"the mask has shape {list(mask.shape)}, not {list(main.shape[:2])}")
         return cls(main, mask, keywords)
@@ -64,7 +74,7 @@ class Feed:
     @classmethod
     def beside(cls, model: nn.Module, inputs: Any, mask: Any = None) -> "Feed":
         """The inputs on the model's device, so that no batch waits for a copy."""
-        return cls.of(inputs, mask).to(device_of(model))
+        return cls.of(inputs, mask, model).to(device_of(model))
 
     def __len__(self) -> int:
         return len(self.main)
@@ -101,6 +111,22 @@ class Feed:
         mask, source_mask = (None if x is None else function(x) for x in (self.mask, self.source_mask))
         keywords = {name: function(value) for name, value in self.keywords.items()}
         return Feed(function(self.main), mask, keywords, self.whole, source_mask)
+
+
+def _decoder_inputs(model: nn.Module, labels: Tensor) -> dict[str, Tensor]:
+    """The tokens that a Hugging Face encoder-decoder makes of its labels, whose last -100s are padding."""
+    for module in model.modules():
+        if shift := getattr(module, "prepare_decoder_input_ids_from_labels", None):
+            real = (labels != IGNORE).flip(1).cumsum(1).flip(1) > 0
+            return {"decoder_input_ids": shift(labels), "decoder_attention_mask": real.long()}
+    return {}
+
+
+def as_mask(value: Any) -> Tensor:
+    mask = as_tensor(value, "the mask")
+    if mask.is_floating_point() and (mask < 0).any():
+        raise ValueError("the mask must be true at real tokens, and this one is additive; pass mask == 0")
+    return mask.bool()
 
 
 def moved(tensor: Tensor, device: torch.device) -> Tensor:

@@ -29,13 +29,16 @@ def feed_at(model: nn.Module, site: Site, activation: Tensor, feed: Feed, keys: 
         return None
     length, path = activation.shape[axis], re.split(r"[.:\[]", site.name)
     owner = model.get_submodule(".".join(path[: path.index("decoder")])) if "decoder" in path else None
-    if hasattr(owner, "encoder") and not getattr(owner, "decodes_in_step", False):
+    # With one input, a module of that name may be a head that reads the encoder token by token.
+    may_be_head = len(feed.keywords) < 2 and length == feed.length and not site.is_hook_point
+    in_step = getattr(owner, "decodes_in_step", False)
+    if hasattr(owner, "encoder") and not (in_step or (may_be_head and _grows(model, site, feed))):
         own, of_keys = feed.decoder, keys or _OF_KEYS.search(site.name)
         # A decoder with no tokens of its own has only the encoder's to attend to.
         if not (of_keys and (own is None or own.length != length or _CROSS.search(site.name))):
             return own if own is not None and own.length == length else None
     longer = feed.length < length == activation.shape[site.position_axis]
-    if longer and feed.mask is not None and _grows(model, site, length, feed):
+    if longer and feed.mask is not None and _grows(model, site, feed):
         # Positions that the model adds, such as a start token, come first.
         added = (length - feed.length, 0)
         tokens = nn.functional.pad(feed.main.movedim(1, -1), added, value=-1).movedim(-1, 1)
@@ -43,16 +46,25 @@ def feed_at(model: nn.Module, site: Site, activation: Tensor, feed: Feed, keys: 
     return feed if length == feed.length else None
 
 
-def _grows(model: nn.Module, site: Site, length: int, feed: Feed) -> bool:
-    """Whether a site of this length has one position fewer for an input that has."""
-    known, key = feed.whole.known, ("grows", site.name, length)
+def growing_axes(model: nn.Module, site: Site, feed: Feed) -> list[int]:
+    """The axes of a site that lose an entry when the input loses a position. Its steps count as axis 1."""
+    known, key = feed.whole.known, ("grows", site.name)
     if key not in known:
-        row, shapes = feed[:1], []
-        shorter = torch.arange(feed.length, device=feed.main.device)[None] > 0
-        with suppress(Exception), evaluating(model), site.attached(lambda x: shapes.append(x.shape)):
-            call(model, stripped(Feed(row.main, shorter, row.keywords)))
-        known[key] = bool(shapes) and length - 1 in (len(shapes), *shapes[0])
-    return bool(known[key])
+        row, known[key], calls = feed[:1], [], list[list[torch.Size]]()
+        places = torch.arange(feed.length, device=feed.main.device)[None]
+        with suppress(Exception), evaluating(model), site.attached(lambda x: calls[-1].append(x.shape)):
+            for start in (0, 1):
+                calls.append([])
+                call(model, stripped(Feed(row.main, places >= start, row.keywords)))
+            sizes = zip(calls[0][0], calls[1][0], strict=True)
+            shrunk = [axis for axis, (whole, shorter) in enumerate(sizes) if whole == shorter + 1]
+            known[key] = [1] if len(calls[0]) == len(calls[1]) + 1 else shrunk
+    return list(known[key])
+
+
+def _grows(model: nn.Module, site: Site, feed: Feed) -> bool:
+    # A time-major site has its positions on axis 0.
+    return bool({0, site.position_axis} & set(growing_axes(model, site, feed)))
 
 
 def as_index(positions: Positions, feed: Feed, length: int, aligned: bool) -> Int[Tensor, "batch k"]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from probes.hooks.limits import require_fit
 from probes.hooks.padding import Sides, by_padding, sees_padding, spread, stripped, try_sites, unmasked
-from probes.hooks.positions import feed_at
+from probes.hooks.positions import feed_at, growing_axes
 from probes.hooks.running import Feed, forward
 from probes.hooks.sites import Site, never_fired
 
@@ -58,9 +59,14 @@ class Recorder:
             # With one sequence, no other axis can pass for the batch's.
             self._record(feed[:1])
         raw = self._raw(feed)
-        for site in self.sites:
+        for number, site in enumerate(self.sites):
             if site.name not in self.time_major:
                 self.time_major[site.name] = self._is_time_major(site, raw[site.name], feed)
+                # A convolution has its channels before its positions, and some modules their heads.
+                later = site.may_be_time_major and feed.length in raw[site.name].shape[2:]
+                if later and (axis := min(growing_axes(self.model, site, feed), default=1)) > 1:
+                    self.sites[number] = replace(site, found_axis=axis)
+                    self.stepwise.discard(site.name)
         return {name: self.batch_first(name, activation, feed) for name, activation in raw.items()}
 
     def _raw(self, feed: Feed) -> dict[str, Tensor]:

@@ -35,6 +35,7 @@ class Site:
     module: Any
     suffix: str = ""
     from_pattern: bool = False
+    found_axis: int = 1
 
     @property
     def option(self) -> str:
@@ -63,7 +64,7 @@ class Site:
 
     @property
     def position_axis(self) -> int:
-        return 2 if self.is_attention else getattr(self.module, "pos_dim", None) or 1
+        return 2 if self.is_attention else getattr(self.module, "pos_dim", None) or self.found_axis
 
     @contextmanager
     def attached(self, function: Edit) -> Iterator[None]:

@@ -42,11 +42,12 @@ def first_tokens(
     return mask.byte().argmax(1, keepdim=True) * is_padding
 
 
-def refuse_unmarked(
-    activations: Float[Tensor, "sequence pos ..."], used: Bool[Tensor, "sequence pos"], name: str
-) -> None:
+def refuse_unmarked(given: Any, used: Bool[Tensor, "sequence pos"], name: str) -> None:
     """A copy of a capture has lost its mask, but its padding still shows as zeros at some sequences' ends."""
-    if activations[0, 0].numel() < _WIDE or activations.shape[1] == 1:
+    activations, whole = data.as_activations(given, name).to(used.device), getattr(given, "_base", None)
+    # With one position there are no ends to go by, unless it is known to be cut from a capture.
+    is_cut = isinstance(whole, Tensor) and whole in ORIGINS
+    if activations[0, 0].numel() < _WIDE or (activations.shape[1] == 1 and not is_cut):
         return
     for end in (0, -1):
         rows = torch.arange(len(used), device=used.device) * used.shape[1] + end % used.shape[1]
@@ -56,7 +57,7 @@ def refuse_unmarked(
         if _is_one_run(activations[blank.nonzero()[:_EXAMINED, 0]].flatten(2).ne(0).any(2)):
             raise ValueError(
                 f"{name} are zero at the ends of some sequences, as padding is; "
-                "pass mask=, true at every token to use"
+                "pass mask=, true at every token to use, or capture each last token by positions=-1"
             )
 
 

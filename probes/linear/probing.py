@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from probes.hooks.feed import as_mask
 from probes.hooks.positions import take
 from probes.intervals import Estimate
 from probes.linear import data
@@ -106,7 +107,7 @@ def probe_all(
             site: _on_grid(untrained[site], first, _named("untrained activations", site)) for site in sites
         }
 
-    mask = None if mask is None else data.per_token(mask, grid, "the mask").bool().to(device)
+    mask = None if mask is None else data.per_token(as_mask(mask), grid, "the mask").to(device)
     checked = {
         label: data.placed(data.per_token(values, grid, _named("labels", label), vectors=True), device)
         for label, values in labels.items()
@@ -128,7 +129,7 @@ def probe_all(
         for valid, group in _sharing_rows(checked, usable):
             if origin is None and mask is None:
                 for site in own:
-                    refuse_unmarked(sites[site], valid, _named("activations", site))
+                    refuse_unmarked(activations[site], valid, _named("activations", site))
             whole = _Problem.of(group, valid, is_test, regression)
             whole.require_variety()
             for position in range(grid[1]) if by_position else [None]:

@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor, nn
 
+from probes.hooks.feed import as_mask
 from probes.hooks.running import IGNORE
 
 ABSENT = -1
@@ -74,7 +75,7 @@ def numbered(symbols: Symbols, what: str, mask: Tensor | None = None) -> Numbere
         result = _from_lists(symbols, what)
     if mask is None:
         return result
-    mask = torch.as_tensor(mask).cpu().bool()
+    mask = as_mask(mask).cpu()
     if mask.shape != result.ids.shape:
         raise ValueError(f"the mask has shape {list(mask.shape)}, and the {what}s {list(result.ids.shape)}")
     return result.only(mask)
