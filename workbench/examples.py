@@ -55,6 +55,8 @@ class Examples(Task):
         for keyword, name in (("answer", "answer_kind"), ("vocab", "token_names")):
             if keyword in settings:
                 settings[name] = settings.pop(keyword)
+        if isinstance(data, dict) and set(data) != set(ExampleTable.model_fields):
+            raise InputError("examples come from a CSV file or a DataFrame: pass pandas.DataFrame(columns)")
         is_new = not isinstance(data, ExampleTable | dict)
         settings |= {"data": read_table(data) if is_new else data, "test_share": test_share}
         super().__init__(**settings)

@@ -177,7 +177,10 @@ class Task(Settings):
     def answer(self, model: nn.Module, batch: Batch) -> Int[Tensor, "batch out"]:
         """The model's answers, lined up with `batch.targets`."""
         with evaluating(model):
-            return self.forward(model, batch)[0].argmax(-1)
+            logits = self.forward(model, batch)[0]
+        if logits.shape[-1] == 1 < self.n_classes:
+            raise InputError(f"the model gives one logit, for {self.n_classes} classes: return one for each")
+        return logits.argmax(-1)
 
     def _at_length(self, length: int) -> "Task | None":
         """None if the task refuses the length, ignores it, or would need another model for it."""
@@ -196,7 +199,9 @@ class Task(Settings):
         if not isinstance(batch, Batch):
             got = type(batch).__name__
             raise InputError(f"{type(self).__name__} gave a {got}; return wb.Batch(tokens, targets)")
-        latents = {**batch.latents, **self.annotate(batch)}
+        if not isinstance(labels := self.annotate(batch), Mapping):
+            raise InputError(f"{type(self).__name__}.annotate must return a dict of tensors, by name")
+        latents = {**batch.latents, **labels}
         return replace(batch, latents={key: torch.as_tensor(x) for key, x in latents.items()})
 
 

@@ -38,6 +38,10 @@ def quantity(metric: str, against: str) -> str:
     return f"agreement with {model}" if metric == "accuracy" else f"loss against the answers of {model}"
 
 
+def _are_probabilities(output: Tensor) -> bool:
+    return bool((output >= 0).all() & ((output.sum(-1) - 1).abs() < 1e-2).all())
+
+
 def _place(output: Positions, real: Tensor | None) -> str:
     if real is None:
         return "on each sequence's answer"
@@ -88,6 +92,9 @@ class _Outputs:
         model = editor.model
         require_same_decoders(feed, source or feed)
         example = editor.run(feed[:1], {}) if callable(metric) else class_logits(model, feed, has_targets)
+        # A compiled program's one-hot logits sum to 1 too.
+        if metric == "loss" and not hasattr(model, "hook_dict") and _are_probabilities(example):
+            raise ValueError("the model gives probabilities, and a loss needs logits: return their logarithm")
         if example.ndim < 3:
             return cls(example, None, False)
         # A hooked decoder answers a prompt of its own, which may happen to be as long as the input.

@@ -8,15 +8,22 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from probes.hooks.calling import may_rehearse
 from probes.hooks.limits import require_fit
 from probes.hooks.padding import Sides, by_padding, sees_padding, spread, stripped, try_sites, unmasked
 from probes.hooks.positions import feed_at, growing_axes
 from probes.hooks.running import Feed, forward
 from probes.hooks.sites import Site, never_fired
+from probes.hooks.taps import TAPS
 
 
 class _Finished(BaseException):
     """Ends a forward pass early. Not an Exception, which a model's own fallbacks might swallow."""
+
+
+def _alike(x: Tensor, y: Tensor) -> bool:
+    x, y = (one.float().nan_to_num(0, 0, 0).clamp(-1e3, 1e3) for one in (x, y))
+    return bool((x - y).norm() <= 0.05 * x.norm())
 
 
 class Recorder:
@@ -38,6 +45,7 @@ class Recorder:
 
     def __call__(self, feed: Feed) -> dict[str, Tensor]:
         require_fit(self.model, feed)
+        self._require_batch_before_heads(feed.whole)
         if not self.sees_padding(feed):
             return self._record(feed)
         self._padded = self._padded or self._record(unmasked(feed[:1]))
@@ -50,6 +58,27 @@ class Recorder:
             return recorded
 
         return by_padding(feed, alone)
+
+    def _require_batch_before_heads(self, whole: Feed) -> None:
+        """Shapes cannot tell `[heads × batch]` from `[batch × heads]`, but two copies of a sequence can."""
+        inner, key = [s for s in self.sites if s.option in TAPS], ("heads", id(self.model), self._names)
+        if not inner or len(whole) < 2 or key in whole.known or not may_rehearse(self.model):
+            return
+        mixed, recorder = [], Recorder(self.model, inner)
+        # Any other fault will show in the real pass, and so would a hook that needs the whole batch.
+        with suppress(Exception):
+            rows = torch.tensor([0, *[len(whole) - 1] * (1 + (len(whole) == 3)), 0], device=whole.main.device)
+            seen = recorder._record(whole[rows])
+            differing = [name for name, x in seen.items() if not _alike(x[0], x[-1])]
+            # Copies differ under a hook that adds noise too, but then so do two passes.
+            again = recorder._record(whole[rows]) if differing else {}
+            mixed = [name for name in differing if again[name].equal(seen[name])]
+        if mixed:
+            raise ValueError(
+                f"site {mixed[0]!r} stacks its heads before its sequences, so they cannot be told apart: "
+                "give the attention the layout [batch, head, query, key], or pass one sequence at a time"
+            )
+        whole.known[key] = True
 
     def sides(self, site: Site, feed: Feed, like: Tensor) -> Sides:
         return lambda axis: feed_at(self.model, site, like, feed, keys=site.is_attention and axis == 3)

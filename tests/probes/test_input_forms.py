@@ -154,3 +154,18 @@ def test_a_decomposition_plots_the_last_real_token(gpt2, tokens):
     drawn = probes.value_decomposition(gpt2, tokens, PATTERN, mask=MASK).plot(sequence=1).data[-1].y
     logits = gpt2(tokens[1:2, :2]).logits[0, -1].detach()
     assert_close(torch.tensor(drawn), logits - logits.mean())
+
+
+def test_probabilities_are_not_taken_for_logits_in_a_loss():
+    torch.manual_seed(0)
+    model, tokens = nn.Sequential(nn.Embedding(7, 8), nn.Linear(8, 5), nn.Softmax(-1)), MASK.long()
+    assert probes.ablate(model, tokens, "0", targets=tokens).table["score"].notna().all()
+    with pytest.raises(ValueError, match="gives probabilities"):
+        probes.ablate(model, tokens, "0", targets=tokens, metric="loss")
+
+
+def test_a_hook_that_adds_noise_does_not_pass_for_another_layout():
+    model = Tagger().eval()
+    with probes.edit(model, "embed", lambda x: x + 5 * torch.randn_like(x)):
+        found = probes.capture(model, MASK.long(), "encoder.self_attn:pattern", store=False)
+    assert found["encoder.self_attn:pattern"].shape == (10, 2, 6, 6)

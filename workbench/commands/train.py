@@ -24,6 +24,12 @@ _SET_ELSEWHERE = ("kind", "device", "d_vocab", "d_vocab_out", "n_prompts")
 
 @reported()
 def main(arguments: list[str]) -> None:
+    if arguments and arguments[0].startswith("-"):
+        # The other commands name a task with --task, so this one takes that too.
+        early = Parser(add_help=False)
+        early.add_argument("--task")
+        found, rest = early.parse_known_args(arguments)
+        arguments = [found.task, *rest] if found.task else arguments
     if not arguments or arguments[0].startswith("-"):
         first = Parser(prog=PROGRAM, description=f"Train a model. `{PROGRAM} TASK --help` lists the flags.")
         first.add_argument("task", help=f"{', '.join(TASK_KINDS)}, or FILE.py:TASK for one of your own")

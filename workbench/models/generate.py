@@ -193,6 +193,8 @@ def _columns(
 
 
 def _checked(model: nn.Module, tokens: Any, name: str, lowest: int = 0) -> Int[Tensor, "batch pos"]:
+    if isinstance(tokens, list) and len({len(row) for row in tokens if isinstance(row, list)}) > 1:
+        raise InputError(f"the rows of {name} differ in length: pad them, and pass mask= as well")
     checked = as_tokens(torch.as_tensor(tokens, device=device_of(model)))
     if not isinstance(model, HookedModel):
         require_fit(model, Feed.of(checked.where(checked != lowest, 0).reshape(-1, 1)), InputError)

@@ -12,7 +12,7 @@ from torch.func import functional_call, vmap
 from probes.hooks.running import evaluating, moved
 from workbench.errors import InputError
 from workbench.models.base import ModelConfig
-from workbench.task import UNSCORED, Batch, Task
+from workbench.task import UNSCORED, Batch, Task, scored_targets
 from workbench.training.graphs import Graphed
 from workbench.training.modules import dtype_of, hidden_matrices, seeded, weights_of
 from workbench.training.optimizer import Optimizer, is_cumulative
@@ -244,5 +244,5 @@ def _stream(*numbers: int) -> int:
 
 def _as_dict(batch: Batch) -> dict[str, Tensor]:
     data = {f"latent/{name}": latent for name, latent in batch.latents.items()}
-    data |= {"tokens": batch.tokens.long(), "targets": batch.targets.long()}
+    data |= {"tokens": batch.tokens.long(), "targets": scored_targets(batch).long()}
     return data if batch.mask is None else data | {"mask": batch.mask}

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from transformers import BertConfig, BertModel
 
+import probes
 import workbench as wb
 from workbench.subject import Subject
 from workbench.user_code import load_task
@@ -165,3 +166,32 @@ def test_heads_that_are_stacked_before_the_batch_are_not_misread(order, needed):
     table = diagnosis.results["components"].table
     assert set(table["component"][table["matters"]]) - {"L0 attention"} == needed
     assert ("attention" in diagnosis.left_out) == bool(order)
+
+
+@pytest.mark.parametrize("instrument", [probes.capture, probes.ablate])
+def test_an_instrument_refuses_heads_that_are_stacked_before_the_batch(instrument):
+    tokens = Copy().sample(8, device="cpu").tokens
+    instrument(nn.Sequential(Merged(0)), tokens, "0:z")
+    with pytest.raises(ValueError, match="stacks its heads before its sequences"):
+        instrument(nn.Sequential(Merged(1)), tokens, "0:z")
+
+
+def test_one_logit_is_not_scored_as_the_first_class():
+    with pytest.raises(wb.InputError, match="one logit"):
+        wb.accuracy(nn.Embedding(4, 1), Copy())
+
+
+def test_targets_on_padding_are_not_learned():
+    def padded(self, tokens):
+        real = (torch.arange(self.length) < 2).expand_as(tokens)
+        return wb.Batch(tokens, tokens.where(real, 0), mask=real)
+
+    task, recipe = copy_with(batch=padded), {"steps": 60, "lr": 0.1, "warmup": 1, "curriculum": "none"}
+    assert wb.accuracy(wb.train(task, nn.Embedding(4, 4), recipe, progress=False).model, Copy()) == 1
+
+
+def test_annotations_and_columns_in_another_form_are_named():
+    with pytest.raises(wb.InputError, match="annotate must return a dict"):
+        copy_with(annotate=lambda self, batch: None).sample(2)
+    with pytest.raises(wb.InputError, match="DataFrame"):
+        wb.Examples({"input": ["a"], "output": [0]})

@@ -115,3 +115,9 @@ def test_the_gpu_generates_what_the_cpu_does():
     model, prompt = random_model(positions="window", window=4).float(), random_tokens(3, 4)
     expected = generate(model, prompt, 20)
     assert torch.equal(generate(model.to(resolve_device()), prompt, 20).cpu(), expected)
+
+
+def test_prompts_of_unequal_length_need_padding():
+    model = TransformerConfig(n_layers=1, d_model=8, n_heads=2, d_vocab=4, n_ctx=8).build(0)
+    with pytest.raises(InputError, match="differ in length"):
+        generate(model, [[1, 2], [3]], 3)

@@ -171,6 +171,11 @@ def test_a_files_task_trains_from_flags_and_reloads(folder, name):
         wb.load("r")
 
 
+def test_train_takes_the_task_as_a_flag_too(folder):
+    assert run(f"train --seed 1 --task tasks.py:five --task-seed 3 {QUICK}") == 0
+    assert wb.load("r", task="tasks.py:Multiples").task.seed == 3
+
+
 def test_a_subclass_is_scored_by_its_own_methods(folder):
     assert run(f"train tasks.py:Zeros --length 8 --regions 2 {QUICK}") == 0
     loaded = wb.load("r", task="tasks.py:Zeros")

@@ -100,7 +100,8 @@ class Components(Evidence):
             sentences.append(f"It falls less for {len(needed) - _MOST_NAMED} more of {len(finest)} parts.")
         apart = layers["layer"].map(finest.groupby("layer")["drop"].sum()).astype(float)
         sentences += [
-            f"The parts of {row.layer} back each other up: with all ablated, it is {percent(row.accuracy)}."
+            f"The parts of {row.layer} back each other up: "
+            f"without them all, accuracy is {percent(row.accuracy)}."
             for row in layers[layers["matters"] & (layers["drop"] > 2 * apart + MATTERS)][:2].itertuples()
         ]
         return (

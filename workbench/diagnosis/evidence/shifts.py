@@ -64,7 +64,9 @@ class Shifts(Evidence):
         worst = read.loc[read["measured"].idxmin()]
         lowest = f"{percent(worst['measured'])} (`{worst['shift']}`)"
         if worst["measured"] > self.unshifted - NOTABLE_DROP or worst["high"] >= self.unshifted:
-            return f"Its accuracy holds on the shifted inputs that it can read; the lowest is {lowest}."
+            return (
+                f"It does no worse on the shifted inputs that it can read; the lowest accuracy is {lowest}."
+            )
         return f"On shifted inputs, its accuracy falls as low as {lowest}."
 
     def lines(self) -> list[str]:
