@@ -8,6 +8,7 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor, nn
 
+from probes.hooks.feed import moved_together
 from probes.hooks.positions import Positions, along, feed_at
 from probes.hooks.recording import Recorder
 from probes.hooks.running import Feed, Inputs, batches, device_of, evaluating, moved, with_progress
@@ -173,6 +174,7 @@ def _stream(
             peak = activation.amax()
             peaks[site.name] = torch.maximum(peaks.get(site.name, peak), peak)
         yield recorded
-    for name, peak in peaks.items():
-        if not peak.is_meta and (peak.isnan() | (peak == torch.inf)):
+    peaks = {name: peak for name, peak in peaks.items() if not peak.is_meta}
+    for name, peak in moved_together(peaks, torch.device("cpu")).items():
+        if peak.isnan() or peak == torch.inf:
             raise ValueError(f"the activations at {name!r} hold NaN or overflow {peak.dtype}")

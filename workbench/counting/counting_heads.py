@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 import probes
-from probes.hooks.running import default_batch_size
+from probes.hooks.running import default_batch_size, moved
 from probes.hooks.sites import beside_pattern
 from workbench.counting.encoder_output import decode, encode
 from workbench.counting.samples import share
@@ -138,8 +138,8 @@ class CountingHeads:
 
     def _add(self, queries: Tensor, shift: Shift, scores: Float[Tensor, "batch head query key"]) -> Tensor:
         rows, heads = torch.arange(len(scores)), torch.tensor(self.heads or range(scores.shape[1]))
-        where = tuple(x.to(scores.device) for x in (rows[:, None, None], heads[:, None], queries[:, None]))
-        scores[where] += shift[:, None].to(scores)
+        where = (rows[:, None, None], heads[:, None], queries[:, None])
+        scores[tuple(moved(x, scores.device) for x in where)] += moved(shift[:, None], scores.device)
         return scores
 
     @cached_property

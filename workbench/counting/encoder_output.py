@@ -5,7 +5,7 @@ from typing import cast
 from jaxtyping import Float
 from torch import Tensor
 
-from probes.hooks.running import evaluating
+from probes.hooks.running import evaluating, moved
 from workbench.models.encoder_decoder import EncoderDecoder
 from workbench.subject import Subject
 from workbench.task import Batch
@@ -26,5 +26,5 @@ def decode(
 ) -> Float[Tensor, "batch region classes"]:
     """The logits for the task's regions."""
     with evaluating(subject.model):
-        logits = cast(EncoderDecoder, subject.model).decoder(memory.to(subject.device))
+        logits = cast(EncoderDecoder, subject.model).decoder(moved(memory, subject.device))
     return logits[:, : subject.task.regions].cpu()

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from probes.causal.interventions import Editor, overwrite
-from probes.hooks.running import Feed, batches, evaluating
+from probes.hooks.running import Feed, batches, evaluating, moved
 from workbench.subject import Subject
 from workbench.task import Batch
 
@@ -31,9 +31,10 @@ def answers_with(
         editor = Editor(model, sites, feed)
         examples = [editor.examples[site] for site in sites]
         prefix = examples[0].shape[1] - values.shape[1]
-        parts = pad(values[order], (0, 0, prefix, 0)).split([x[0, 0].numel() for x in examples], -1)
+        values = moved(pad(values[order], (0, 0, prefix, 0)), subject.device)
+        parts = values.split([x[0, 0].numel() for x in examples], -1)
         parts = tuple(part.to(x).unflatten(-1, x.shape[2:]) for part, x in zip(parts, examples, strict=True))
-        region = pad(where[order], (prefix, 0)).to(subject.device)[(..., *[None] * (parts[0].ndim - 2))]
+        region = moved(pad(where[order], (prefix, 0)), subject.device)[(..., *[None] * (parts[0].ndim - 2))]
         for rows in batches(model, feed, None):
             changes = {site: overwrite(region[rows], x[rows]) for site, x in zip(sites, parts, strict=True)}
             given.append(editor.run(feed[rows], changes, partial(subject.task.answer, model, inside[rows])))

@@ -4,6 +4,7 @@ To learn how a role drifts, the encoder's attention on the zeros and the ones is
 is what other counts would do to it. No sequence from outside the distribution is used.
 """
 
+import copy
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import cast
@@ -15,6 +16,7 @@ from scipy import sparse
 from torch import Tensor
 
 import probes
+from probes.hooks.feed import moved_together
 from probes.hooks.running import evaluating
 from workbench.counting.diagnosis.drift import Grid, ScoreTable
 from workbench.counting.diagnosis.formula import TYPES, Formula, roles_of
@@ -53,7 +55,7 @@ class _Observed:
 def fit_formulas(subject: Subject[Counting], batch: Batch) -> tuple[Formula, Formula]:
     """The smallest formula that follows the model about as well as any, and the one without drift."""
     model, task, tokens = cast(EncoderDecoder, subject.model), subject.task, batch.tokens
-    weights = {name: weight.cpu().clone() for name, weight in model.state_dict().items()}
+    weights = moved_together(copy.deepcopy(model.state_dict()), torch.device("cpu"))
     decoder = model.cfg.replace(device="cpu", dtype="float64").build(weights=weights).decoder.eval()
     table, generator = ScoreTable.of(model), torch.Generator().manual_seed(subject.seed)
     few, many = tokens[: len(tokens) // 8], tokens[len(tokens) // 8 :]
