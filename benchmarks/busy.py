@@ -14,7 +14,7 @@ from pathlib import Path
 from joblib import cpu_count
 
 ROOT = Path(__file__).parents[1]
-BUSY_TARGET, IDLE_TARGET, LONGEST_SECONDS = 1.5, 1.1, 600
+BUSY_TARGET, IDLE_TARGET, IDLE_REPEATS, LONGEST_SECONDS = 1.5, 1.1, 3, 600
 # Importing takes seconds and uses no threads, so timing it would flatter every ratio.
 PROGRAM = """
 import sys, time, transformer_lens, workbench as wb
@@ -78,7 +78,8 @@ def main() -> int:
         with every_core_taken():
             rows = [("busy | one thread", ours, seconds(work, OMP_NUM_THREADS="1"), BUSY_TARGET)]
         if given.release:
-            rows.append(("idle | the release", seconds(work), seconds(work, given.release), IDLE_TARGET))
+            pairs = [(seconds(work), seconds(work, given.release)) for _ in range(IDLE_REPEATS)]
+            rows.append(("idle | the release", *map(min, zip(*pairs, strict=True)), IDLE_TARGET))
         for case, ours, theirs, target in rows:
             print(
                 f"| {name} | {case} | {ours:.1f} | {theirs:.1f} | {ours / theirs:.2f}× | {target}× |",

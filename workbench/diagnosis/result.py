@@ -14,6 +14,7 @@ from torch import Tensor
 
 from probes import Result
 from workbench.diagnosis.gathering import Results, plain
+from workbench.diagnosis.scoring import clearly_learned
 from workbench.diagnosis.wording import LINE
 from workbench.errors import InputError
 from workbench.files import write_file
@@ -69,10 +70,12 @@ class Diagnosis(Result):
         found = self.results.get("shifts")
         return pd.DataFrame(columns=["shift", "measured", "forecast"]) if found is None else found.table
 
-    @property
+    @cached_property
     def warning(self) -> str | None:
         """What must be said before anything else: that the model does no better than guessing."""
-        return None if self.subject is None else self.results["accuracy"].warning
+        if self.subject is None or clearly_learned(self.subject.as_it_was()):
+            return None
+        return self.results["accuracy"].warning  # type: ignore[no-any-return]
 
     def summary(self) -> str:
         return self.warning or f"{self.results['accuracy'].summary()} {self.reason}"

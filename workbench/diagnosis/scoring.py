@@ -6,11 +6,13 @@ import numpy as np
 import torch
 from jaxtyping import Bool
 
-from probes.intervals import Estimate, proportion
+from probes.intervals import Estimate, proportion, ratio
 from workbench.diagnosis.guessing import Grid, blind_guesses
 from workbench.errors import InputError
 from workbench.subject import Subject
 from workbench.task import UNSCORED, Batch, Task
+
+_STREAM, _GLANCE = 106, 128
 
 
 def without_repeats(batch: Batch) -> Batch:
@@ -45,6 +47,18 @@ class Scored:
         counted = self.counted & where
         return proportion(((given == self.truth) & counted).sum(1), counted.sum(1))
 
+    @property
+    def lead(self) -> Estimate:
+        """How much more often the model is right than the guess."""
+        right, guessed = self.answers == self.truth, self.guesses == self.truth
+        return ratio(right.sum(1) - guessed.sum(1), self.counted.sum(1))
+
     def whole_share(self, given: Grid) -> float:
         """The share of sequences, among those with an answer, that `given` gets entirely right."""
         return float(((given == self.truth) | ~self.counted).all(1)[self.counted.any(1)].mean())
+
+
+def clearly_learned(subject: Subject) -> bool:
+    """Whether a few sequences already show the model to be far ahead of guessing."""
+    batch = subject.sample(subject.rows(0.01, subject.width, least=32, most=_GLANCE), _STREAM)
+    return bool((batch.targets != UNSCORED).any()) and Scored.of(subject, batch).lead.low > 0.25

@@ -5,10 +5,12 @@ import tomllib
 import pandas as pd
 
 from workbench.rasp.compiler.compiled import compile
-from workbench.rasp.diagnosis import check
+from workbench.rasp.diagnosis.hypothesis import tested
+from workbench.rasp.diagnosis.tracing import TracedSample
 from workbench.rasp.language import SOp, aggregate, indices, select, selector_width, tokens
 from workbench.rasp.library import PROGRAMS
 from workbench.rasp.task import Rasp
+from workbench.subject import Subject
 from workbench.training.sweeps.results import Sweep
 
 # Layers, heads, and accuracy at that size, with a head fewer and with a layer fewer, at width 256 and
@@ -73,8 +75,9 @@ def cross_examination(length: int, n: int) -> pd.DataFrame:
     subjects["untrained"] = compiled["sort"].model.cfg.build(seed=1), compiled["sort"].task
     rows = []
     for name, (model, task) in subjects.items():
+        subject: Subject[Rasp] = Subject.of(model, task)
         for program in programs:
-            found = check(model, task, program, n=n)
+            found = tested(subject, TracedSample(subject, program, n))
             passed = found.scores.passed
             rows.append((name, found.program, found.agreement, passed.sum(), len(passed), found.accepted))
     return pd.DataFrame(rows, columns=["model", "program", "agreement", "passed", "tests", "accepted"])

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
-from probes import intervals, theme
+from probes import theme
 from workbench.diagnosis.gathering import Evidence, Items, Results
 from workbench.diagnosis.scoring import Scored, without_repeats
 from workbench.diagnosis.wording import percent
@@ -47,7 +47,7 @@ class Accuracy(Evidence):
         scored = Scored.of(subject, batch)
         accuracy, guess = scored.share(scored.answers), scored.share(scored.guesses).value
         right, guessed = scored.answers == scored.truth, scored.guesses == scored.truth
-        lead = intervals.ratio(right.sum(1) - guessed.sum(1), scored.counted.sum(1))
+        lead = scored.lead
         places = np.broadcast_to(np.arange(right.shape[1]), right.shape)
         outputs = {"position": places, "class": scored.truth, "accuracy": right, "guess": guessed}
         table = pd.DataFrame({name: values[scored.counted] for name, values in outputs.items()})

@@ -164,7 +164,7 @@ def check(
     if n < FEWEST_SEQUENCES:
         raise InputError(f"the test needs {FEWEST_SEQUENCES} sequences or more, not {n}")
     subject: Subject[Rasp] = Subject.of(model, task, seed)
-    return _tested(subject, TracedSample(subject, program, n))
+    return tested(subject, TracedSample(subject, program, n))
 
 
 def examine(subject: Subject[Rasp]) -> Hypothesis:
@@ -173,10 +173,10 @@ def examine(subject: Subject[Rasp]) -> Hypothesis:
     sample = TracedSample(subject, None, n)
     if not sample.expected(sample.trace.codes).equal(sample.batch.targets):
         raise Unsupported(f"the answers of {type(task).__name__} are not those of its program")
-    return _tested(subject, sample)
+    return tested(subject, sample)
 
 
-def _tested(subject: Subject[Rasp], sample: TracedSample) -> Hypothesis:
+def tested(subject: Subject[Rasp], sample: TracedSample) -> Hypothesis:
     sites = TransformerSites(subject)
     heads, probed = match_heads(sites, sample), decode_variables(sites, sample)
     given = subject.answers(sample.batch)

@@ -33,10 +33,12 @@ def swap_variables(sites: TransformerSites, sample: TracedSample) -> pd.DataFram
     """
     batch, layout, n = sample.batch, sample.layout, len(sample.batch)
     fit, choose, score = slice(n // 2), slice(n // 2, 5 * n // 8), slice(5 * n // 8, n)
-    attention, stream = sites.read(batch, sites.attention), sites.read(batch, sites.inputs)
+    sums = sites.attention | sites.inputs
     # Moving one term of a sum moves the sum.
-    edited = {name: terms[:1] for name, terms in (sites.attention | sites.inputs).items()}
-    activations, rows = sites.read(batch, edited), []
+    edited, whole = {name: terms[:1] for name, terms in sums.items()}, sites.read(batch, sums)
+    attention, stream = ({name: whole[name] for name in own} for own in (sites.attention, sites.inputs))
+    activations = whole | sites.read(batch, {name: edited[name] for name in sums if len(sums[name]) > 1})
+    intact, rows = sites.subject.answers(batch[score]), []
 
     def followed(name: str, shift: Tensor, targets: Tensor, part: slice) -> float:
         moved = activations[name][part] + shift[part].to(activations[name])
@@ -57,7 +59,8 @@ def swap_variables(sites: TransformerSites, sample: TracedSample) -> pd.DataFram
         site = max(tried, key=tried.__getitem__)
         shift, width = shifts[site], shifts[site].shape[-1]
         turned = shift @ random_subspace(width, width, sites.subject.seed)
-        scores = [followed(site, each, targets, score) for each in (shift, turned, torch.zeros_like(shift))]
+        scores = [followed(site, each, targets, score) for each in (shift, turned)]
+        scores.append(share_right(intact, targets[score]))
         outputs = int((targets[score] != UNSCORED).sum())
         rows.append((layout.names[op], site, *scores, outputs, scores[0] >= FOLLOWED))
     return pd.DataFrame(rows, columns=COLUMNS)
