@@ -14,7 +14,7 @@ from pathlib import Path
 from joblib import cpu_count
 
 ROOT = Path(__file__).parents[1]
-BUSY_TARGET, IDLE_TARGET, IDLE_REPEATS, LONGEST_SECONDS = 1.5, 1.1, 3, 600
+BUSY_TARGET, IDLE_TARGET, IDLE_REPEATS, LONGEST_SECONDS = 1.5, 1.1, 5, 600
 # Importing takes seconds and uses no threads, so timing it would flatter every ratio.
 PROGRAM = """
 import sys, time, transformer_lens, workbench as wb

@@ -94,7 +94,8 @@ def _weighted_counts(
     place, skip = torch.arange(tokens.shape[1]), int(not itself)
     mean = weights.cumsum(1) / (place + 1)[:, None, None]
     is_type = tokens[..., None] == torch.arange(len(weights))
-    counts = (is_type.cumsum(1) - skip * is_type.long())[:, :, None] * mean[tokens, place]
+    own = mean.flatten(0, 1).index_select(0, (tokens * len(place) + place).flatten())
+    counts = (is_type.cumsum(1) - skip * is_type.long())[:, :, None] * own.unflatten(0, tokens.shape)
     if torch.allclose(weights, weights[:, :1], atol=0):
         return counts
     for token in set(range(len(weights))) - {ZERO, ONE}:
@@ -139,7 +140,8 @@ class Grid:
             return roles[:, None], drift.new_ones(len(roles), 1)
         along, across = self.size
         steps = torch.tensor([along - 1] + [across - 1] * self.tables)
-        place = (drift - self.low[roles]) * (steps / (self.high - self.low))[roles]
+        low, per_unit = (x.index_select(0, roles) for x in (self.low, steps / (self.high - self.low)))
+        place = (drift - low) * per_unit
         knot = place.floor().clamp(min=0).minimum(steps - 1)
         parts = torch.stack([1 - (place - knot), place - knot], -1)
         first = (torch.arange(self.tables) * along + knot[:, :1].long()) * across + knot[:, 1:].long()

@@ -107,18 +107,22 @@ def _fit(
     drift = torch.cat(list(map(table.drift, seen.tokens.split(64), seen.scaling.split(64)))).flatten(0, 1)
     members = {role: (roles == role).nonzero()[:, 0] for role in roles.unique().tolist()}
     low, high = torch.zeros(2, n_roles, drift.shape[1], dtype=torch.float64)
+    centred = {}
     for role, rows in members.items():
         low[role], high[role] = torch.from_numpy(np.quantile(drift[rows].numpy(), [0.002, 0.998], axis=0))
+        memory = seen.memory.flatten(0, 1).index_select(0, rows).double()
+        centred[role] = (mean := memory.mean(0)), memory.sub_(mean)
 
     for size in sizes:
         grid = Grid(size, low, high.maximum(low + _LEAST_RANGE))
         state = torch.zeros(n_roles, grid.entries, seen.memory.shape[-1], dtype=torch.float64)
         penalty = _penalty(grid)
         for role, rows in members.items():
-            entries, parts = grid.interpolate(roles[rows], drift[rows])
-            memory = seen.memory.flatten(0, 1)[rows].double()
-            state[role] = memory.mean(0) / grid.tables
-            state[role] += _least_squares(entries % grid.entries, parts, memory - memory.mean(0), penalty)
+            entries, parts = grid.interpolate(torch.full_like(rows, role), drift.index_select(0, rows))
+            mean, deviations = centred[role]
+            state[role] = mean / grid.tables + _least_squares(
+                entries - role * grid.entries, parts, deviations, penalty
+            )
         log_weights, values = _keys_and_values(decoder, state, grid.tables)
         log_weights[[role for role in range(n_roles) if role not in members]] = _UNSEEN
         yield Formula(log_weights.flatten(0, 1), values.flatten(0, 1), grid, table, decoder)
