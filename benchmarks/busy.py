@@ -9,12 +9,13 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from joblib import cpu_count
 
 ROOT = Path(__file__).parents[1]
-BUSY_TARGET, IDLE_TARGET, IDLE_REPEATS, LONGEST_SECONDS = 1.5, 1.1, 5, 600
+BUSY_TARGET, IDLE_TARGET, REPEATS, LONGEST_SECONDS = 1.5, 1.1, 3, 600
 # Importing takes seconds and uses no threads, so timing it would flatter every ratio.
 PROGRAM = """
 import sys, time, transformer_lens, workbench as wb
@@ -60,6 +61,15 @@ def seconds(work: str, checkout: Path = ROOT, **variables: str) -> float:
     return float(done.stdout.split()[-1])
 
 
+def idle(work: str, release: Path) -> tuple[float, float]:
+    return seconds(work), seconds(work, release)
+
+
+def busy(work: str) -> tuple[float, float]:
+    with every_core_taken():
+        return seconds(work), seconds(work, OMP_NUM_THREADS="1")
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.busy", description=__doc__)
     parser.add_argument("--release", type=Path, metavar="DIR", help="a checkout to compare with when idle")
@@ -72,19 +82,12 @@ def main() -> int:
     works |= {f"report {study}": f"main(['report', {study!r}])" for study in given.studies}
 
     print("| Work | Machine | Compared with | Ours, s | Theirs, s | Ratio | At most |\n" + "|---" * 7 + "|")
-    for name, work in works.items():
-        with every_core_taken():
-            ours = seconds(work)
-        with every_core_taken():
-            rows = [("busy | one thread", ours, seconds(work, OMP_NUM_THREADS="1"), BUSY_TARGET)]
-        if given.release:
-            pairs = [(seconds(work), seconds(work, given.release)) for _ in range(IDLE_REPEATS)]
-            rows.append(("idle | the release", *map(min, zip(*pairs, strict=True)), IDLE_TARGET))
-        for case, ours, theirs, target in rows:
-            print(
-                f"| {name} | {case} | {ours:.1f} | {theirs:.1f} | {ours / theirs:.2f}× | {target}× |",
-                flush=True,
-            )
+    cases = [("idle | the release", partial(idle, release=given.release), IDLE_TARGET)] * bool(given.release)
+    for case, pair, target in [*cases, ("busy | one thread", partial(busy), BUSY_TARGET)]:
+        for name, work in works.items():
+            ours, theirs = map(min, zip(*(pair(work) for _ in range(REPEATS)), strict=True))
+            row = name, case, f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}×", f"{target}×"
+            print(f"| {' | '.join(row)} |", flush=True)
             missed |= ours / theirs > target
     return int(missed)
 

@@ -23,8 +23,8 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(message)
 
-    def add_device(self, used: bool = True) -> None:
-        choices = "cpu, cuda, cuda:N, mps or auto; default: $WORKBENCH_DEVICE, else a GPU if there is one"
+    def add_device(self, used: bool = True, otherwise: str = "a GPU if there is one") -> None:
+        choices = f"cpu, cuda, cuda:N, mps or auto; default: $WORKBENCH_DEVICE, else {otherwise}"
         self.add_argument("--device", default="auto", help=choices if used else "ignored: no model is run")
 
 

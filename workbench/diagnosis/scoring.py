@@ -11,6 +11,7 @@ from workbench.diagnosis.guessing import Grid, blind_guesses
 from workbench.errors import InputError
 from workbench.subject import Subject
 from workbench.task import UNSCORED, Batch, Task
+from workbench.threads import free_threads
 
 _STREAM, _GLANCE = 106, 128
 
@@ -58,6 +59,7 @@ class Scored:
         return float(((given == self.truth) | ~self.counted).all(1)[self.counted.any(1)].mean())
 
 
+@free_threads()
 def clearly_learned(subject: Subject) -> bool:
     """Whether a few sequences already show the model to be far ahead of guessing."""
     batch = subject.sample(subject.rows(0.01, subject.width, least=32, most=_GLANCE), _STREAM)

@@ -38,7 +38,7 @@ def main(arguments: list[str]) -> None:
         help="over all windows (default: %(default)s)",
     )
     add("--universal", action="store_true", help="put the machine in the universal model's prompt")
-    parser.add_device()
+    parser.add_device(otherwise="the CPU")
     add("--json", action="store_true", help="print the outcome as JSON")
     given = parser.parse_args(arguments)
     machine = load(given.machine)
