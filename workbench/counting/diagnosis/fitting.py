@@ -12,7 +12,6 @@ from typing import cast
 import numpy as np
 import torch
 from jaxtyping import Float, Int
-from scipy import sparse
 from torch import Tensor
 
 import probes
@@ -142,15 +141,12 @@ def _least_squares(
     targets: Float[Tensor, "token d_model"],
     penalty: Float[Tensor, "entry entry"],
 ) -> Float[Tensor, "entry d_model"]:
-    starts = np.arange(len(entries) + 1) * entries.shape[1]
-    design = sparse.csr_array(
-        (parts.flatten().numpy(), entries.flatten().numpy(), starts), (len(entries), len(penalty))
-    )
-    gram, moments = (
-        torch.from_numpy(x) / len(entries)
-        for x in ((design.T @ design).toarray(), design.T @ targets.numpy())
-    )
-    return torch.linalg.solve(gram + penalty, moments)
+    size, moments = len(penalty), targets.new_zeros(len(penalty), targets.shape[1])
+    pairs, products = entries[:, :, None] * size + entries[:, None], parts[:, :, None] * parts[:, None]
+    gram = pairs.flatten().bincount(products.flatten(), size**2).view(size, size)
+    for entry, part in zip(entries.T, parts.T, strict=True):
+        moments.index_add_(0, entry, part[:, None] * targets)
+    return torch.linalg.solve(gram / len(entries) + penalty, moments / len(entries))
 
 
 def _keys_and_values(
