@@ -8,6 +8,8 @@ from .attention.values import ValueDecomposition, value_decomposition
 from .causal.ablation import ablate, ablate_heads
 from .causal.effects import Effect
 from .causal.erasure import erase, fit_eraser
+from .causal.lens import LogitLens, logit_lens
+from .causal.neurons import Neurons, describe_neurons
 from .causal.patching import Patching, patch, patch_sweep
 from .causal.subspaces import steer, swap_subspace
 from .hooks.sites import edit, list_sites
@@ -26,6 +28,8 @@ __all__ = [
     "Activations",
     "AttentionPattern",
     "Effect",
+    "LogitLens",
+    "Neurons",
     "Patching",
     "Probe",
     "ProbeClassifier",
@@ -47,12 +51,14 @@ __all__ = [
     "attention_sinks",
     "capture",
     "compare_role_schemes",
+    "describe_neurons",
     "edit",
     "erase",
     "fit_eraser",
     "fit_tensor_product",
     "linear_probe",
     "list_sites",
+    "logit_lens",
     "ov_table",
     "patch",
     "patch_sweep",

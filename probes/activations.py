@@ -76,10 +76,10 @@ def capture(
         sites: hook names, module paths, or patterns such as `"blocks.*.hook_resid_post"`.
         mask: true at real tokens. The model gets it as `attention_mask`, `src_key_padding_mask` or
             `mask`, if it takes one of those. Activations at padding are zero.
-        positions: the positions to keep: a slice, a list, or a `[batch, k]` tensor. An int or a
-            `[batch, 1]` tensor keeps one; the int also drops the axis. A flat tensor with an index for
-            each sequence is refused as ambiguous. With a mask, negative
-            numbers (not slices) count back from each sequence's last real token.
+        positions: the positions to keep: an int or one index a sequence, which drop the axis; a slice,
+            a list or a `[batch, k]` tensor; or booleans, or the name of a boolean latent of the batch. Marked
+            positions are moved to the front, and the result's `mask` says how many each sequence has.
+            With a mask, negative numbers (not slices) count back from each sequence's last real token.
         dtype: the type to store, if not the model's.
         device: where to keep the result, if not with the model. Beyond the store's budget the
             tensors are memory-mapped files.
@@ -100,7 +100,8 @@ def capture(
 
     tensors, digest, seal = None, None, ""
     if store is not False:
-        request = [feed.main, feed.mask, feed.keywords, [site.name for site in found], positions, dtype]
+        chosen = selection.positions if isinstance(positions, str) else positions
+        request = [feed.main, feed.mask, feed.keywords, [site.name for site in found], chosen, dtype]
         digest = fingerprint(model, request, key)
     with evaluating(model):
         if digest:

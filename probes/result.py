@@ -4,10 +4,14 @@ import dataclasses
 import html
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import plotly.graph_objects as go
 from torch import Tensor
+
+from probes import exporting
 
 _MAX_ROWS, _MAX_CHARACTERS = 24, 200
 
@@ -18,6 +22,9 @@ class Result(ABC):
     Jupyter shows `summary()`, then each field; a field declared with `repr=False` is left out.
     """
 
+    _draws_other_numbers = False
+    """Whether the figure shows something other than `table`."""
+
     @abstractmethod
     def plot(self) -> go.Figure:
         """Draw the result."""
@@ -25,6 +32,15 @@ class Result(ABC):
     def summary(self) -> str:
         """The result in one plain sentence."""
         return type(self).__name__
+
+    def export(self, path: str | Path, width: float = exporting.COLUMN_INCHES, **options: Any) -> None:
+        """Write the figure as PDF, SVG, PNG or HTML, and its numbers as CSV under the same name.
+
+        `width` is in inches; the default fits one column of a two-column paper. `options` go to `plot`.
+        """
+        table = getattr(self, "table", None)
+        table = table if isinstance(table, pd.DataFrame) and not self._draws_other_numbers else None
+        exporting.export(self.plot(**options), table, Path(path).expanduser(), width)
 
     def _shown_fields(self) -> dict[str, object]:
         fields = dataclasses.fields(self)  # type: ignore[arg-type]

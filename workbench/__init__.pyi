@@ -1,7 +1,11 @@
 from . import automata, binding, counting, rasp, turing
+from .comparing import compare
+from .completion import Completion
 from .diagnosis import Diagnosis
 from .errors import InputError
 from .examples import Examples
+from .looking.explorer import explore
+from .looking.look import look
 from .models.adapting import adapt
 from .models.config import EncoderDecoderConfig, TransformerConfig
 from .models.conversion import from_upstream, to_upstream
@@ -19,6 +23,7 @@ from .training.sweeps.results import read_sweep
 
 __all__ = [
     "Batch",
+    "Completion",
     "Diagnosis",
     "EncoderDecoder",
     "EncoderDecoderConfig",
@@ -37,12 +42,15 @@ __all__ = [
     "adapt",
     "automata",
     "binding",
+    "compare",
     "counting",
     "diagnose",
+    "explore",
     "from_upstream",
     "generate",
     "import_model",
     "load",
+    "look",
     "rasp",
     "read_sweep",
     "save_run",

@@ -121,6 +121,9 @@ class Examples(Task):
             names.append(SEPARATOR)
         return [numbers[name] for name in names]
 
+    def name_class(self, number: int) -> str:
+        return self.classes[number] if number < self.n_classes else str(number)
+
     def replace(self, **changes: Any) -> Self:
         return super().replace(**{"length": 0, **changes})
 

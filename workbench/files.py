@@ -13,6 +13,7 @@ from typing import Any
 
 import pandas as pd
 
+from probes.exporting import csv_text as csv_text
 from workbench.errors import InputError
 
 DISARMED = r"^'(?=[=+\-@\t\r])"
@@ -60,18 +61,6 @@ def _latest(path: Path) -> Path:
 
 def write_json(path: Path, content: Any) -> None:
     write_file(path, json.dumps(content, indent=2, ensure_ascii=False) + "\n")
-
-
-def csv_text(table: pd.DataFrame) -> str:
-    """A table as CSV, with an apostrophe before any text that a spreadsheet would run as a formula."""
-
-    def inert(cell: Any) -> Any:
-        return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
-
-    text = table.select_dtypes(exclude=["number", "bool"]).columns
-    table = table.copy()
-    table[text] = table[text].astype(object).map(inert)
-    return table.rename(columns=inert).to_csv(index=False, float_format="%.6g", lineterminator="\n")
 
 
 def read_csv(path: Path, columns: Iterable[str], **options: Any) -> pd.DataFrame:

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
@@ -111,6 +112,23 @@ class Task(Settings):
         names = [name for word in words for name in _split_word(word, numbers)]
         return [numbers[name] for name in names]
 
+    def decode(self, tokens: "Batch | Tensor | Sequence[Any]") -> Any:
+        """A sequence as text, or a list of texts for a batch. Padding and negative numbers are left out."""
+        if isinstance(tokens, Batch):
+            tokens = tokens.tokens if tokens.mask is None else tokens.tokens.where(tokens.mask.bool(), -1)
+        given: Any = tokens.tolist() if hasattr(tokens, "tolist") else tokens
+        row, vocab = list(given) if isinstance(given, Sequence) else [given], self.vocab
+        if row and np.ndim(row[0]):
+            return [self.decode(each) for each in row]
+        for token in row:
+            if not hasattr(token, "__index__") or token >= len(vocab):
+                raise InputError(f"cannot decode {token!r:.40}: the task's tokens are 0 to {len(vocab) - 1}")
+        return " ".join(vocab[token] for token in row if token >= 0)
+
+    def name_class(self, number: int) -> str:
+        """How an output class is shown."""
+        return str(number)
+
     def sample(self, n: int, seed: int = 0, device: Device = "auto") -> Batch:
         """Draw n sequences with their latents. One seed gives one batch on each kind of device."""
         if n < 1:
@@ -164,7 +182,13 @@ class Task(Settings):
 
     def model_shape(self) -> dict[str, int]:
         """The sizes that the task dictates. A model takes those that its config has."""
-        return {"d_vocab": len(self.vocab), "d_vocab_out": self.n_classes, "n_ctx": self.length}
+        width = self.length
+        # A user's `length` may count items, and not tokens. A fault in their `draw` is reported later.
+        if not type(self).__module__.startswith("workbench."):
+            with suppress(Exception):
+                drawn = self.draw(min(1024, max(2, 2**16 // width)), torch.Generator().manual_seed(0))
+                width = max(width, drawn.tokens.shape[1])
+        return {"d_vocab": len(self.vocab), "d_vocab_out": self.n_classes, "n_ctx": width}
 
     def forward(
         self, model: nn.Module, batch: Batch
@@ -222,6 +246,22 @@ def scored_targets(batch: Batch) -> Int[Tensor, "batch out"]:
     if batch.mask is None or batch.mask.shape != batch.targets.shape:
         return batch.targets
     return batch.targets.long().where(batch.mask.bool(), UNSCORED)
+
+
+def prompts_of(batch: Batch, class_tokens: Tensor | None = None) -> Bool[Tensor, "batch pos"] | None:
+    """The prompts, if the batch goes on with their answers, each token the target of the one before."""
+    if batch.targets.shape != batch.tokens.shape:
+        return None
+    targets = scored_targets(batch)
+    real = torch.ones_like(targets, dtype=torch.bool) if batch.mask is None else batch.mask.bool()
+    scored = targets != UNSCORED
+    if class_tokens is not None:
+        targets = class_tokens.to(targets.device)[targets.clamp(0, len(class_tokens) - 1)]
+    followed, begun = scored[:, :-1] & real[:, 1:], scored.cumsum(1) > 0
+    is_forced = followed.any() & (targets[:, :-1] == batch.tokens[:, 1:])[followed].all()
+    # Plain next-token prediction has no prompt, and a scratchpad has no one answer.
+    is_one_answer = (real & ~begun).any() & (scored[:, 1:] <= scored[:, :-1])[begun[:, :-1]].all()
+    return real & (scored.cumsum(1) <= scored.long()) if is_forced & is_one_answer else None
 
 
 def answers(model: nn.Module, task: Task, batch: Batch) -> Int[Tensor, "batch out"]:

@@ -19,7 +19,6 @@ from probes.hooks.positions import Positions
 from probes.hooks.running import Feed, Inputs, evaluating
 from probes.hooks.sites import pattern_sites
 from probes.result import Result
-from probes.selection import require_unambiguous
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,7 +137,6 @@ def ablate_roles(
     query with nothing else to attend to is left alone. `positions` are the queries to act on.
     """
     feed = Feed.beside(model, inputs, mask)
-    require_unambiguous(positions, feed)
     with evaluating(model):
         editor = Editor(model, sites or pattern_sites(model, feed), feed)
         keys = {site: Roles.at(editor, site, feed, "keys", roles, names, limit=256) for site in editor.sites}

@@ -12,10 +12,9 @@ from torch import Tensor, nn
 from probes import theme
 from probes.attention.direct_path import DirectPath
 from probes.attention.roles import Names, Roles, attention_by_role, one_hot
-from probes.hooks.positions import Positions, as_index, take
+from probes.hooks.positions import Positions, listed, resolved, take
 from probes.hooks.running import Feed, Inputs, batches, evaluating, with_progress
 from probes.result import Result
-from probes.selection import require_unambiguous
 
 _MAX_NUMBERS = 2**28
 
@@ -28,6 +27,8 @@ class ValueDecomposition(Result):
     layer, with the biases; `remainder` is all that came later, such as an MLP. `attention` is each role's
     share, averaged over heads. Queries that are padding are false in `mask`, and zero throughout.
     """
+
+    _draws_other_numbers = True
 
     site: str
     roles: Sequence[str]
@@ -118,14 +119,15 @@ def value_decomposition(
     `queries` are like the `positions` of `capture`, so -1 is each sequence's last real token.
     """
     feed = Feed.beside(model, inputs, mask)
-    require_unambiguous(queries, feed, "queries")
     with evaluating(model):
         path = DirectPath(model, site, feed, classes)
         keys = Roles.at(path.editor, path.site, feed, "keys", roles, names, limit=256)
         n_roles, parts, own = len(keys.names), [], path.editor.feed_at(path.site, feed)
         real = path.editor.positions(path.site, None, feed)
-        index = as_index(queries, own or feed, real.shape[1], own is not None)
-        real = take(real, index)
+        index, counts = listed(
+            resolved(queries, feed, "queries"), own or feed, real.shape[1], own is not None
+        )
+        real = take(real, index) & counts
         if (size := index.numel() * n_roles * len(path.classes)) > _MAX_NUMBERS:
             raise ValueError(f"the result would hold {size:,} numbers; keep fewer with queries= or classes=")
         for rows in with_progress(batches(model, feed, batch_size), "values"):

@@ -1,20 +1,19 @@
 """Zero, mean and resample ablation of sites and of single heads."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import pandas as pd
 import torch
 from torch import Tensor, nn
 
 from probes.causal.effects import Condition, Effect, compare
-from probes.causal.interventions import Editor, overwrite
+from probes.causal.interventions import Editor, Units, overwrite
 from probes.causal.scoring import Metric, Output, Scoring, targets_of
 from probes.causal.unpadding import Layout
 from probes.hooks.positions import Positions
 from probes.hooks.running import Feed, Inputs, batches, evaluating
 from probes.hooks.sites import beside_pattern, layer_labels, pattern_sites
 from probes.precision import widened
-from probes.selection import require_unambiguous
 
 
 class _Replacement:
@@ -74,7 +73,8 @@ def ablate(
     *,
     method: str = "mean",
     positions: Positions = None,
-    heads: int | Sequence[int] | None = None,
+    heads: Units = None,
+    neurons: Units = None,
     output: Output = "edited",
     metric: Metric = "accuracy",
     mask: Tensor | None = None,
@@ -88,17 +88,18 @@ def ablate(
             a batch brings; without any, the score is agreement with the intact model's answers.
         method: write zeros, each position's "mean" over the sequences, or "resample" from another sequence.
             Both match positions by counting from each sequence's first real token.
-        positions: indices, a slice, or booleans `[batch, pos]`; all by default.
+        positions: an index, a slice, a list, one index a sequence, booleans `[batch, pos]`, or the name of
+            a boolean latent of the batch; all by default.
         heads: the heads to ablate, at a site that has them.
+        neurons: the entries of the site's last axis to ablate, such as an MLP's units at `mlp.hook_post`.
         output: the output positions to score; None for all. By default those that are edited, or all if
             none of them has a target. Padding is never scored.
         metric: "accuracy", "loss", or `metric(logits, targets)` giving one number per sequence.
     """
     feed = Feed.beside(model, inputs, mask)
-    require_unambiguous(positions, feed)
     with evaluating(model):
         editor = Editor(model, sites, feed)
-        regions = {site: editor.region(site, positions, heads, feed) for site in editor.sites}
+        regions = {site: editor.region(site, positions, heads, feed, neurons) for site in editor.sites}
         scoring = Scoring.of(editor, feed, regions, targets_of(inputs, targets), metric, output, batch_size)
         conditions = {"edited": [_Replacement(editor, feed, method, seed, batch_size).within(regions)]}
         return compare(editor, feed, conditions, scoring, batch_size, f"{method.title()} ablation")
@@ -123,7 +124,6 @@ def ablate_heads(
     `sites` are by default every layer's `z`. The other arguments are those of `ablate`.
     """
     feed = Feed.beside(model, inputs, mask)
-    require_unambiguous(positions, feed)
     with evaluating(model):
         editor = Editor(
             model, sites or [beside_pattern(name, "z") for name in pattern_sites(model, feed)], feed

@@ -18,7 +18,6 @@ from probes.hooks.running import Feed, Inputs, batches, evaluating
 from probes.linear import data
 from probes.linear.padding import origin_of, refuse_unmarked
 from probes.precision import precise, widened
-from probes.selection import require_unambiguous
 
 with warnings.catch_warnings():
     # concept-erasure scripts a helper that is not used here, and torch deprecates scripting.
@@ -116,7 +115,6 @@ def erase(
     `effect["random"]`, takes a random subspace of the same rank to its mean. See `ablate` for the rest.
     """
     feed = Feed.beside(model, inputs, mask)
-    require_unambiguous(positions, feed)
     with evaluating(model):
         editor = Editor(model, site, feed)
         site = editor.only_site()

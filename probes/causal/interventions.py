@@ -8,17 +8,18 @@ from functools import partial
 from typing import Any
 
 import torch
-from jaxtyping import Bool
+from jaxtyping import Bool, Int
 from torch import Tensor, nn
 
 from probes.hooks.padding import gathered, padding_of, sees_padding, spread, stripped
-from probes.hooks.positions import Positions, as_index, feed_at
+from probes.hooks.positions import Positions, as_marks, feed_at, resolved
 from probes.hooks.recording import Recorder
 from probes.hooks.running import Feed, as_tensor, forward, logits_of, moved
 from probes.hooks.sites import editable_sites, find_sites
 
 # Gets an activation and the positions that it covers: all of them, or one step of a recurrence.
 Change = Callable[[Tensor, slice], Tensor]
+Units = int | Sequence[int] | Tensor | None
 
 
 class Editor:
@@ -122,15 +123,8 @@ class Editor:
             real = real & feed.source_mask.to(real.device)
         if positions is None:
             return real
-        if (
-            not isinstance(positions, slice)
-            and (marks := as_tensor(positions, "positions")).dtype == torch.bool
-        ):
-            if marks.shape not in (grid, grid[1:]):
-                raise ValueError(f"positions has shape {list(marks.shape)}, but {name!r} needs {list(grid)}")
-            return real & marks.to(real.device)
-        index = as_index(positions, own or feed, grid[1], own is not None).to(real.device)
-        return real & torch.zeros_like(real).scatter_(1, index, True)
+        chosen = resolved(positions, feed)
+        return real & as_marks(chosen, own or feed, grid[1], own is not None).to(real.device)
 
     def n_heads(self, name: str) -> int:
         if self.examples[name].ndim != 4:
@@ -140,18 +134,36 @@ class Editor:
         return self.examples[name].shape[2]
 
     def region(
-        self, name: str, positions: Positions, heads: int | Sequence[int] | None, feed: Feed
+        self, name: str, positions: Positions, heads: Units, feed: Feed, neurons: Units = None
     ) -> Tensor:
-        """Mark positions and heads, in a shape that broadcasts against the site's activation."""
+        """Mark positions, heads and neurons, in a shape that broadcasts against the site's activation."""
         example = self.examples[name]
         chosen = self.positions(name, positions, feed)[(..., *[None] * (example.ndim - 2))]
-        if heads is None:
-            return chosen
-        index, n_heads = as_tensor(heads, "heads").cpu(), self.n_heads(name)
-        are_numbers = index.numel() and not index.is_floating_point() and index.dtype != torch.bool
-        if not are_numbers or index.min() < -n_heads or index.max() >= n_heads:
-            raise ValueError(f"heads must be one or more whole numbers from {-n_heads} to {n_heads - 1}")
-        return chosen & moved(torch.isin(torch.arange(n_heads), index % n_heads), example.device)[:, None]
+        if heads is not None:
+            size = self.n_heads(name)
+            marks = torch.isin(torch.arange(size), unit_numbers(heads, size, "head", name))
+            chosen = chosen & moved(marks, example.device)[:, None]
+        if neurons is not None:
+            size = self.n_neurons(name)
+            marks = torch.isin(torch.arange(size), unit_numbers(neurons, size, "neuron", name))
+            chosen = chosen & moved(marks, example.device)
+        return chosen
+
+    def n_neurons(self, name: str) -> int:
+        if self.sites[name].is_attention:
+            raise ValueError(f"{name!r} is attention and has no neurons; use a site such as mlp.hook_post")
+        return self.examples[name].shape[-1]
+
+
+def unit_numbers(given: Units, size: int, what: str, site: str) -> Int[Tensor, " unit"]:
+    """Heads or neurons, counted from 0, on the CPU."""
+    index = as_tensor(given, f"{what}s").cpu()
+    rule = f"{what}s must be one or more whole numbers from {-size} to {size - 1}"
+    if not index.numel() or index.ndim > 1 or index.is_floating_point() or index.dtype == torch.bool:
+        raise ValueError(rule)
+    if (outside := index[(index < -size) | (index >= size)]).numel():
+        raise ValueError(f"{site!r} has no {what} {int(outside[0])}: {rule}")
+    return index.flatten().long() % size
 
 
 def overwrite(region: Tensor, values: Tensor) -> Change:
@@ -180,4 +192,5 @@ def paired(model: nn.Module, base: Any, source: Any, mask: Tensor | None) -> tup
         raise ValueError("base and source differ where the mask says padding, so one mask cannot fit both")
     real = [x.main.new_ones(len(x), x.length).bool() if x.mask is None else x.mask for x in feeds]
     # Where a source is padding it has nothing to give.
-    return feeds if real[0].equal(real[1]) else (replace(feeds[0], source_mask=real[1]), feeds[1])
+    source_mask = None if real[0].equal(real[1]) else real[1]
+    return replace(feeds[0], source_mask=source_mask, latents=feeds[0].latents + feeds[1].latents), feeds[1]

@@ -5,30 +5,30 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
 from probes import intervals, theme
 from probes.causal import resuming
-from probes.causal.interventions import Editor, overwrite, paired, require_same_decoders
+from probes.causal.interventions import Editor, Units, overwrite, paired, require_same_decoders
 from probes.causal.scoring import Metric, Score, SweepScoring, metric_name, quantity
+from probes.causal.stepping import Steps
 from probes.hooks.positions import Positions
 from probes.hooks.running import (
     Feed,
     Inputs,
-    as_tensor,
     batches,
     default_batch_size,
     evaluating,
     with_progress,
 )
 from probes.result import Result, error_bars
-from probes.selection import require_unambiguous
 
 _STEPS = {"position": "patched position", "prefix": "end of the patched prefix", "head": "head", "layer": ""}
 _DIFFERENCE = "logit difference"
@@ -41,21 +41,21 @@ def patch(
     sites: str | Iterable[str],
     *,
     positions: Positions = None,
-    heads: int | Sequence[int] | None = None,
+    heads: Units = None,
+    neurons: Units = None,
     mask: Tensor | None = None,
     batch_size: int | None = None,
 ) -> Tensor:
-    """The logits on `base` when the sites, at these positions and heads, hold their values on `source`.
+    """The logits on `base` when the sites hold their values on `source`.
 
-    `positions` are indices, a slice, or booleans `[batch, pos]`; all by default.
+    `positions`, `heads` and `neurons` choose a part of each site, as in `ablate`.
     """
     feed, donor = paired(model, base, source, mask)
-    require_unambiguous(positions, feed)
     with evaluating(model):
         editor = Editor(model, sites, feed)
         if not all(editor.aligned.values()):
             require_same_decoders(feed, donor)
-        regions = {site: editor.region(site, positions, heads, feed) for site in editor.sites}
+        regions = {site: editor.region(site, positions, heads, feed, neurons) for site in editor.sites}
         for rows in batches(model, feed, batch_size):
             changes = {
                 site: overwrite(regions[site][rows], x) for site, x in editor.record(donor[rows]).items()
@@ -74,6 +74,7 @@ class Patching(Result):
     `table` has a row per patch: site, the position, prefix end or head, the mean metric as `score`,
     and `recovery` with its 95% interval. The tensors hold the metric for each of `pairs`, the rows of the
     inputs that have something to score. `against` is "targets", or "source" for the model's answers there.
+    A step's means are over the pairs that have its position, which `present` marks.
     """
 
     by: str
@@ -86,14 +87,15 @@ class Patching(Result):
     pairs: Int[Tensor, " batch"] | None = field(default=None, repr=False)
     against: str = "targets"
     over: str = field(default="", repr=False)
+    present: Bool[Tensor, "step batch"] | None = field(default=None, repr=False)
 
     @property
     def scores(self) -> Float[Tensor, "site step"]:
-        return self.patched.mean(-1)
+        return _mean(self.patched, self.present)
 
     @property
     def recovery(self) -> Float[Tensor, "site step"]:
-        return (self.scores - self.base.mean()) / (self.source - self.base).mean()
+        return _mean(self.patched - self.base, self.present) / _mean(self.source - self.base, self.present)
 
     def summary(self) -> str:
         what = f"{quantity(self.metric, self.against)} {self.over}".strip()
@@ -103,7 +105,7 @@ class Patching(Result):
             return f"Base and source have the same mean {what}, so there is nothing to recover"
         if self.by == "prefix":
             ends = self.table[self.table.recovery >= 0.9].groupby("site", sort=False).prefix.first()
-            enough = ends.map(lambda end: end + 1 if end >= 0 else f"up to position {end}")
+            enough = ends.map(lambda end: end + 1 if str(end).isdecimal() else f"up to position {end}")
             lengths = ", ".join(str(enough.get(site, "none")) for site in self.sites)
             return f"The shortest prefix that recovers 90% of the {what}, site by site: {lengths}"
         best = self.table.loc[self.table.recovery.idxmax()]
@@ -118,7 +120,7 @@ class Patching(Result):
             return theme.style(theme.reference_line(figure, 1, "source"), title, "site", "recovery")
         heatmap = go.Heatmap(
             z=self.recovery.numpy().round(4),
-            x=self.table[self.by].unique(),
+            x=[theme.text(x) if isinstance(x, str) else x for x in self.table[self.by].unique()],
             y=sites,
             colorscale=theme.DIVERGING,
             zmin=-1,
@@ -136,8 +138,8 @@ def patch_sweep(
     sites: str | Iterable[str] = "*blocks.*.hook_resid_pre",
     *,
     by: str = "position",
-    positions: Sequence[int] | None = None,
-    output: int | None = -1,
+    positions: Positions | Sequence[str] = None,
+    output: Positions = -1,
     metric: Metric | None = None,
     targets: Tensor | None = None,
     mask: Tensor | None = None,
@@ -149,12 +151,13 @@ def patch_sweep(
         by: at each site, patch each "position", each "prefix" (positions 0 to t), each "head", or the
             whole "layer".
         positions: the positions or prefix ends to try; with a mask, negative ones count from each
-            sequence's last real token. For heads and layers, where to patch.
-        output: the output position to score; with a mask, negative ones count from the last real token.
-            None scores all.
+            sequence's last real token. Booleans, or the name of a boolean latent, step through each
+            sequence's first mark, its second, and so on. A list of names patches all of one name at each
+            step. For heads and layers, where to patch.
+        output: the output positions to score, in the forms of `ablate`'s `positions`. None scores all.
         metric: by default the logit of the model's answer on `source` minus that of its answer on `base`.
             Otherwise "accuracy", "loss", or `metric(logits, targets)` giving one number per sequence,
-            where `logits` has lost its position axis unless `output` is None.
+            where `logits` has lost its position axis if `output` is an int.
         targets: for the metric, one entry per sequence or per output. By default those that `source`
             brings, or else the model's answers on it. Pairs with only -100 to score are left out.
         mask: true at the real tokens of both inputs. Each base must end where its source does.
@@ -165,28 +168,31 @@ def patch_sweep(
         raise ValueError("targets need a metric, such as 'accuracy' or 'loss'")
     name = _DIFFERENCE if metric is None else metric_name(metric)
     feed, donor = paired(model, base, source, mask)
+    output = int(output) if getattr(output, "ndim", None) == 0 else output  # type: ignore[arg-type]
     with evaluating(model):
         editor = Editor(model, sites, feed)
-        steps, regions = _plan(editor, feed, by, positions)
+        steps = Steps.of(editor, feed, by, positions)
         scoring = SweepScoring(editor, (feed, donor), metric, targets, source, output)
         if metric is None and all(scoring.same_answers(rows) for rows in batches(model, feed, batch_size)):
             raise ValueError(
                 "the model gives the same answers on base and source, so there is nothing to recover"
             )
         names = list(editor.sites)
-        skipping = by == "position" and donor.mask is None and resuming.can_skip_positions(model, feed, names)
+        plain = by == "position" and steps.are_columns and donor.mask is None
+        skipping = plain and resuming.can_skip_positions(model, feed, names)
+        columns: Any = steps.labels
         parts = []
         for rows in with_progress(batches(model, feed, batch_size), "patching"):
             part, pick = feed[rows], functools.partial(scoring.pick, rows)
-            rewinder = resuming.Rewinder(model, part, names, steps, batch_size) if skipping else None
+            rewinder = resuming.Rewinder(model, part, names, columns, batch_size) if skipping else None
             values, theirs = editor.observe(donor[rows])
             theirs = pick(theirs)
             ours = pick(rewinder.logits if rewinder else editor.run(part, {}))
             score = scoring.scorer(rows, ours, theirs)
             if rewinder:
-                patched = _by_rewinding(rewinder, values, output, score)
+                patched = _by_rewinding(rewinder, values, output if isinstance(output, int) else None, score)
             else:
-                own = {site: (real[rows], marks[:, rows]) for site, (real, marks) in regions.items()}
+                own = {site: (real[rows], marks[:, rows]) for site, (real, marks) in steps.regions.items()}
                 patched = _by_hooks(editor, part, values, own, pick, score, batch_size)
             parts.append((patched, score(ours), score(theirs)))
     patched, before, after = (
@@ -194,49 +200,10 @@ def patch_sweep(
     )
     if patched.isnan().any():
         raise ValueError("the model's output or the metric holds NaN")
-    table = _tabulate(names, by, steps, patched, before, after)
-    return Patching(
-        by, name, table, tuple(names), patched, before, after, scoring.pairs, scoring.against, scoring.over
-    )
-
-
-def _plan(
-    editor: Editor, feed: Feed, by: str, positions: Sequence[int] | None
-) -> tuple[list[int], dict[str, tuple[Tensor, Tensor]]]:
-    """The steps, and for each site what may be patched in each sequence and what each step patches there."""
-    sizes = {editor.n_heads(site) if by == "head" else x.shape[1] for site, x in editor.examples.items()}
-    if by != "layer" and len(sizes) > 1:
-        raise ValueError(f"the sites differ in their number of {'heads' if by == 'head' else 'positions'}")
-    size = 1 if by == "layer" else sizes.pop()
-    steps, along_positions = list(range(size)), by in ("position", "prefix")
-    if not along_positions:
-        require_unambiguous(positions, feed)
-    elif positions is not None:
-        marked = editor.positions(next(iter(editor.sites)), positions, Feed(feed.main, None, {}))
-        steps = marked.any(0).nonzero()[:, 0].tolist()
-        if (
-            not isinstance(positions, slice)
-            and (given := as_tensor(positions, "positions")).dtype != torch.bool
-        ):
-            if given.ndim > 1:
-                raise ValueError("a sweep tries the same positions in all sequences, so give them as a list")
-            if not all(editor.positions(site, None, feed).all() for site in editor.sites):
-                steps = sorted(given.unique().tolist(), key=lambda step: (step < 0, step))
-    regions = {}
-    for site, example in editor.examples.items():
-        everything = torch.arange(size, device=example.device)
-        chosen = everything[steps, None, None].expand(-1, len(feed), 1).clone()
-        for number, step in enumerate(steps):
-            if step < 0:
-                chosen[number] = editor.positions(site, step, feed).int().argmax(1, keepdim=True)
-        shape = [len(steps), len(feed)] + [1] * (example.ndim - 1)
-        shape[3 if by == "head" else 2] = size
-        marks = everything <= chosen if by == "prefix" else everything == chosen
-        regions[site] = (
-            editor.region(site, None if along_positions else positions, None, feed),
-            marks.view(shape),
-        )
-    return steps, regions
+    present = steps.present[:, scoring.pairs]
+    table = _tabulate(names, by, steps.labels, patched, before, after, present)
+    facts = scoring.pairs, scoring.against, scoring.over, present
+    return Patching(by, name, table, tuple(names), patched, before, after, *facts)
 
 
 def _by_hooks(
@@ -282,13 +249,28 @@ def _by_rewinding(
     return torch.stack([torch.stack(own) for own in scores.values()])
 
 
+def _mean(values: Tensor, present: Tensor | None) -> Tensor:
+    return values.mean(-1) if present is None else (values * present).sum(-1) / present.sum(-1)
+
+
 def _tabulate(
-    sites: list[str], by: str, steps: list[int], patched: Tensor, base: Tensor, source: Tensor
+    sites: list[str],
+    by: str,
+    steps: Sequence[Any],
+    patched: Tensor,
+    base: Tensor,
+    source: Tensor,
+    present: Tensor,
 ) -> pd.DataFrame:
-    moved, gap = (patched - base).flatten(0, 1).double().numpy(), (source - base).double().numpy()
+    moved, gaps = (
+        (x * present).expand_as(patched).flatten(0, 1).double().numpy()
+        for x in (patched - base, source - base)
+    )
     nothing = intervals.Estimate(np.nan, np.nan, np.nan)
-    recovery = [intervals.ratio(row, gap) if gap.sum() else nothing for row in moved]
+    recovery = [
+        intervals.ratio(row, gap) if gap.sum() else nothing for row, gap in zip(moved, gaps, strict=True)
+    ]
     table = pd.DataFrame(itertools.product(sites, steps), columns=["site", by])
-    table["score"] = patched.mean(-1).flatten().numpy()
+    table["score"] = _mean(patched, present).flatten().numpy()
     table[["recovery", "low", "high"]] = np.array(recovery)
     return table.drop(columns="layer", errors="ignore")

@@ -2,24 +2,24 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn import functional
 
 from probes.causal.interventions import Editor, require_same_decoders
 from probes.causal.logits import class_logits
-from probes.hooks.positions import Positions, as_index, take
+from probes.hooks.positions import Positions, as_index, as_marks, resolved, take
 from probes.hooks.running import IGNORE, Feed, Inputs, as_tensor, batches
 from probes.precision import widened
-from probes.selection import require_unambiguous
 
 # "accuracy", "loss", or a function from a batch's logits and targets to one number per sequence.
 Metric = str | Callable[[Tensor, Tensor], Tensor]
 Score = Callable[[Tensor], Tensor]
-Output = Positions | Literal["edited"]
+Output = Positions
+"""Or "edited", for the outputs at the edited positions."""
 
 
 def metric_name(metric: Metric) -> str:
@@ -45,6 +45,8 @@ def _are_probabilities(output: Tensor) -> bool:
 def _place(output: Positions, real: Tensor | None) -> str:
     if real is None:
         return "on each sequence's answer"
+    if isinstance(output, str):
+        return f"at the {output!r} positions"
     if not isinstance(output, int):
         return "over all positions" if output is None else "at the chosen positions"
     return "at the last position" if output == -1 else f"at position {output}"
@@ -107,14 +109,19 @@ class _Outputs:
             real = real if side is None or side.mask is None else real & side.mask
         return cls(example, real, own is feed)
 
-    def index(self, output: Positions) -> Tensor:
-        """Each sequence's chosen outputs, `[batch, k]`."""
+    def index(self, output: int) -> Int[Tensor, "batch 1"]:
         length = self.example.shape[1]
-        if isinstance(output, int) and not -length <= output < length:
+        if not -length <= output < length:
             raise ValueError(f"output {output} is outside the model's {length} output positions")
         assert self.real is not None
-        require_unambiguous(output, feed := Feed(self.real, self.real, {}), "output")
-        return as_index(output, feed, length, aligned=True)
+        return as_index(output, Feed(self.real, self.real, {}), length, aligned=True)
+
+    def marks(self, output: Positions, inputs: Feed) -> Bool[Tensor, "batch out"]:
+        """Each sequence's chosen outputs."""
+        assert self.real is not None
+        feed = Feed(self.real, self.real, {}, latents=inputs.latents)
+        chosen = self.index(output) if isinstance(output, int) else resolved(output, feed, "output")
+        return as_marks(chosen, feed, self.real.shape[1], True, "output")
 
     def edited(self, editor: Editor, regions: Mapping[str, Tensor]) -> Tensor | None:
         """The outputs at the edited positions, unless a site's positions are not the output's."""
@@ -188,15 +195,13 @@ class Scoring:
     ) -> "Scoring":
         """Without targets, the intact model's answers stand in: those on `source`, if there is one."""
         metric_name(metric)
-        if isinstance(output, str) and output != "edited":
-            raise ValueError(f"output must be 'edited', None or positions, not {output!r}")
         outputs, against = _Outputs.of(editor, feed, source, metric, targets is not None), "targets"
         if targets is None:
             against, asked = ("intact", feed) if source is None else ("source", source)
             slices = batches(editor.model, asked, batch_size)
             targets = torch.cat([_answers(editor.run(asked[rows], {})) for rows in slices])
         targets, real = outputs.checked(targets, feed, metric), outputs.real
-        by_edit = isinstance(output, str)
+        by_edit = isinstance(output, str) and output == "edited"
         if callable(metric) or real is None:
             if not by_edit and output is not None:
                 cause = "a function as the metric sees them all" if callable(metric) else "the model has one"
@@ -204,11 +209,10 @@ class Scoring:
             over = "" if callable(metric) else _place(None, real)
             return cls(metric, against, over, targets, real)
 
-        if isinstance(output, str):
+        if by_edit:
             chosen, over = outputs.edited(editor, regions), "at the edited positions"
         else:
-            chosen = torch.zeros_like(real).scatter_(1, outputs.index(output), True)
-            over = _place(output, real)
+            chosen, over = outputs.marks(output, feed), _place(output, real)
         if chosen is not None:
             inside, outside = _ignoring(targets, chosen), _ignoring(targets, ~chosen)
             # An edit where nothing is scored can only show in the other answers.
@@ -244,19 +248,21 @@ class SweepScoring:
         metric: Metric | None,
         targets: Tensor | None,
         source: Inputs,
-        output: int | None,
+        output: Positions,
     ) -> None:
         feed, given, targets = feeds[0], targets is not None, targets_of(source, targets)
         outputs = _Outputs.of(editor, *feeds, metric, targets is not None)
         self.editor, self.feeds, self.metric = editor, feeds, metric
-        self.index = None if output is None or outputs.real is None else outputs.index(output)
+        self.index = None
+        if outputs.real is not None and isinstance(output, int):
+            self.index = outputs.index(output)
+        elif outputs.real is not None and output is not None:
+            outputs = replace(outputs, real=outputs.real & outputs.marks(output, feed))
         self.real = outputs.real if self.index is None else None
         self.over = _place(output, outputs.real)
         self.targets, self.against, self.pairs = None, "source", torch.arange(len(feed))
-        if self.index is not None and outputs.real is not None:
-            if self.index.shape[1] > 1:
-                raise ValueError("a sweep's output must be one position, or None for all")
-            self.pairs = self.pairs[self.pick(slice(None), outputs.real).cpu()]
+        if output is not None and outputs.real is not None:
+            self.pairs = self.pairs[self.pick(slice(None), outputs.real).view(len(feed), -1).any(1).cpu()]
             if not len(self.pairs):
                 raise ValueError(f"there is nothing to score {self.over}: it is padding in every pair")
         if metric is None or targets is None:

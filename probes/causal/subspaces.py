@@ -8,11 +8,10 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from probes.causal.effects import Condition, Effect, compare
-from probes.causal.interventions import Change, Editor, paired
+from probes.causal.interventions import Change, Editor, Units, paired, unit_numbers
 from probes.causal.scoring import Metric, Output, Scoring, targets_of
 from probes.hooks.positions import Positions
 from probes.hooks.running import Feed, Inputs, as_tensor, evaluating
-from probes.selection import require_unambiguous
 
 
 def random_subspace(rank: int, width: int, seed: int = 0) -> Float[Tensor, "rank width"]:
@@ -76,7 +75,6 @@ def swap_subspace(
     `effect["intact"]`. See `ablate` for the rest.
     """
     feed, donor = paired(model, base, source, mask)
-    require_unambiguous(positions, feed)
     with evaluating(model):
         editor = Editor(model, site, feed)
         site = editor.only_site()
@@ -106,14 +104,33 @@ def swap_subspace(
         return compare(editor, feed, conditions, scoring, batch_size, title)
 
 
+def _only_for(shift: Tensor, editor: Editor, site: str, heads: Units, neurons: Units) -> Tensor:
+    """A shift over all of a site's features, which is zero outside the chosen heads and neurons."""
+    example = editor.examples[site][0, 0]
+    chosen = torch.arange(example.numel()).view(example.shape)
+    if heads is not None:
+        chosen = chosen[unit_numbers(heads, editor.n_heads(site), "head", site)]
+    if neurons is not None:
+        chosen = chosen[..., unit_numbers(neurons, editor.n_neurons(site), "neuron", site)]
+    chosen, shift = chosen.flatten().to(shift.device), torch.atleast_1d(shift)
+    if shift.shape[-1] not in (1, len(chosen), example.numel()):
+        wanted = f"1, {len(chosen)} or {example.numel()}"
+        raise ValueError(f"shift has {shift.shape[-1]} features, and for this choice it needs {wanted}")
+    whole = shift.new_zeros(*shift.shape[:-1], example.numel())
+    whole[..., chosen] = shift if shift.shape[-1] in (1, len(chosen)) else shift[..., chosen]
+    return whole
+
+
 def steer(
     model: nn.Module,
     inputs: Inputs,
     site: str,
-    shift: Float[Tensor, "*batch_pos features"],
+    shift: Float[Tensor, "*batch_pos features"] | float,
     targets: Tensor | None = None,
     *,
     positions: Positions = None,
+    heads: Units = None,
+    neurons: Units = None,
     output: Output = "edited",
     metric: Metric = "accuracy",
     mask: Tensor | None = None,
@@ -123,17 +140,19 @@ def steer(
 ) -> Effect:
     """Add `shift` to a site: one vector, `[batch, 1, features]`, or `[batch, pos, features]`.
 
+    With `heads` or `neurons` only those move, and `shift` may be one number, or hold only their features.
     The control adds the same shifts after a random rotation, so it has their rank and, token by token,
     their size. `targets` are the answers expected after the edit. See `ablate` for the rest.
     """
     feed = Feed.beside(model, inputs, mask)
-    require_unambiguous(positions, feed)
     with evaluating(model):
         editor = Editor(model, site, feed)
         site = editor.only_site()
         example, region = editor.examples[site], editor.region(site, positions, None, feed)
         shape = (len(feed), example.shape[1], example[0, 0].numel())
         shift = as_tensor(shift, "shift").to(example)
+        if heads is not None or neurons is not None:
+            shift = _only_for(shift, editor, site, heads, neurons)
         lead = shift.shape[:-1]
         if shift.shape[-1:] != shape[2:] or lead not in ((), (shape[0], 1), (1, shape[1]), (1, 1), shape[:2]):
             raise ValueError(

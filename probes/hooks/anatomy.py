@@ -23,6 +23,7 @@ from probes.hooks.tracing import Call, Opened, Opening, Value, Watching, bottlen
 _ATTENDS = ("softmax", "scaled_dot_product_attention", "multi_head_attention_forward")
 _RECURS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 _ADDS = ("add", "iadd", "radd")
+_MULTIPLIES = ("linear", "addmm", "matmul", "einsum")
 MOST_ADDED = 4
 
 
@@ -35,6 +36,8 @@ class Layer:
     heads: dict[str, range] = field(default_factory=dict)
     """Each attention pattern, with the numbers of its heads. Some models have a module for each head."""
     in_decoder: bool = False
+    neurons: str | None = None
+    """The MLP's hidden units after their non-linearity, or else a recurrent state."""
 
     @property
     def n_heads(self) -> int:
@@ -125,7 +128,8 @@ def _from_hook_names(model: nn.Module, example: Feed) -> Anatomy | None:
             parts.pop("MLP", None)
         pattern = f"{path}.attn.hook_pattern"
         heads = _heads(model, [pattern] * (pattern in names), example)
-        layers.append(Layer(label, parts, heads, side == "decoder"))
+        neurons = name if recurrent else f"{path}.mlp.hook_post"
+        layers.append(Layer(label, parts, heads, side == "decoder", neurons if neurons in names else None))
         if side != "decoder":
             embedding = next((n for n in names if n.endswith("hook_embed")), None) if recurrent else name
             streams += [("embedding", embedding)] if embedding and not streams else []
@@ -207,11 +211,13 @@ class _Graph:
                 inputs.append(start)
                 outputs.append(None)
             layers[-1].parts.update(parts)
+            if "MLP" in parts:
+                layers[-1] = replace(layers[-1], neurons=self._neurons(start, parts["MLP"][0]))
             outputs[-1] = stop if stop in cuts else None
         if states := self._fused_states() or self._carried_states():
-            layers = [Layer(f"L{n}", {"state": sites}) for n, sites in enumerate(states)] + [
-                replace(layer, name=f"L{len(states) + n}") for n, layer in enumerate(layers)
-            ]
+            layers = [
+                Layer(f"L{n}", {"state": sites}, neurons=sites[0]) for n, sites in enumerate(states)
+            ] + [replace(layer, name=f"L{len(states) + n}") for n, layer in enumerate(layers)]
             streams = [("embedding", self._open(cuts[0]))] if cuts else []
             streams += [(f"after L{n}", sites[0]) for n, sites in enumerate(states)]
             carriers = [site for sites in states for site in sites] + [self._open(n) for n in inputs]
@@ -273,6 +279,16 @@ class _Graph:
                 kind = "attention" if attends else "mixing" if self._mixes(start, term) else "MLP"
                 parts[kind] += (self._open(term),)
         return dict(parts)
+
+    def _neurons(self, start: int, output: str) -> str | None:
+        """What the last of an MLP's matrices reads."""
+        sources = sorted(self._sources(int(output.removeprefix("value")), start))
+        products = [n for n in sources if self.values[n].call.function in _MULTIPLIES]
+        number = products[-1] if len(products) > 1 else None
+        while number is not None and (number := self.values[number].parents[0]) > products[0]:
+            if self._is_stream(number):
+                return self._open(number)
+        return None
 
     def _terms(self, start: int, number: int) -> Iterator[int]:
         value = self.values[number]

@@ -36,12 +36,15 @@ class Feed:
     origin: "Feed | None" = field(default=None, repr=False, compare=False)
     source_mask: Bool[Tensor, "batch pos"] | None = None
     """For a base, the mask of the source that it is patched from, if that is another."""
+    latents: tuple[Mapping[str, Tensor], ...] = field(default=(), repr=False, compare=False)
+    """The variables that a batch brought, and those of its source. A slice has none."""
     known: dict[Any, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
     """What has been found out about running a model on these inputs, so that no batch finds it out again."""
 
     @classmethod
     def of(cls, inputs: Any, mask: Any = None, model: nn.Module | None = None) -> "Feed":
         """Accept a tensor, an array, a batch, or keyword tensors such as a tokenizer returns."""
+        latents = (getattr(inputs, "latents", {}),)
         if not isinstance(inputs, Mapping) and isinstance(inputs, Tokens):
             inputs, mask = inputs.tokens, inputs.mask if mask is None else mask
         if isinstance(inputs, Mapping) and inputs:
@@ -69,7 +72,7 @@ class Feed:
             mask = as_mask(mask).to(main.device)
             if mask.shape != main.shape[:2]:
                 raise ValueError(f"the mask has shape {list(mask.shape)}, not {list(main.shape[:2])}")
-        return cls(main, mask, keywords)
+        return cls(main, mask, keywords, latents=latents)
 
     @classmethod
     def beside(cls, model: nn.Module, inputs: Any, mask: Any = None) -> "Feed":
@@ -105,12 +108,12 @@ class Feed:
         return self._mapped(lambda x: x[rows])
 
     def to(self, device: torch.device) -> "Feed":
-        return self._mapped(lambda x: moved(x, device))
+        return self._mapped(lambda x: moved(x, device), self.latents)
 
-    def _mapped(self, function: Callable[[Tensor], Tensor]) -> "Feed":
+    def _mapped(self, function: Callable[[Tensor], Tensor], latents: Any = ()) -> "Feed":
         mask, source_mask = (None if x is None else function(x) for x in (self.mask, self.source_mask))
         keywords = {name: function(value) for name, value in self.keywords.items()}
-        return Feed(function(self.main), mask, keywords, self.whole, source_mask)
+        return Feed(function(self.main), mask, keywords, self.whole, source_mask, latents)
 
 
 def _decoder_inputs(model: nn.Module, labels: Tensor) -> dict[str, Tensor]:

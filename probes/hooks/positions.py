@@ -1,19 +1,21 @@
 """What a choice of positions means at a site, in sequences that may be padded."""
 
+import difflib
 import re
 from collections.abc import Sequence
 from contextlib import suppress
 
 import torch
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 from torch import Tensor, nn
 
 from probes.hooks.calling import call, evaluating
-from probes.hooks.feed import Feed, as_tensor, moved
+from probes.hooks.feed import IGNORE, Feed, as_tensor, moved
 from probes.hooks.padding import stripped
 from probes.hooks.sites import Site
 
-Positions = int | slice | Sequence[int] | Tensor | None
+Positions = int | slice | Sequence[int] | Tensor | str | None
+"""An index, a slice, a list, one index a sequence, booleans `[batch, pos]`, or a boolean latent's name."""
 _CROSS = re.compile(r"cross|encdec|encoder_attn|multihead_attn", re.IGNORECASE)
 _OF_KEYS = re.compile(r"(:v\d*|hook_[kv]|\.[kv](_proj)?|\.key|\.value)(:input)?$")
 
@@ -67,6 +69,75 @@ def _grows(model: nn.Module, site: Site, feed: Feed) -> bool:
     return bool({0, site.position_axis} & set(growing_axes(model, site, feed)))
 
 
+def named(name: str, feed: Feed) -> Bool[Tensor, "batch pos"]:
+    """The positions that a boolean latent of the batch marks."""
+    own, *others = feed.latents or ({},)
+    if name not in own:
+        nearest = difflib.get_close_matches(name, own, n=1)
+        hint = f"did you mean {nearest[0]!r}?" if nearest else f"it has {', '.join(own)}"
+        bare = "pass a batch from a task whose `annotate` gives it, and not only the tokens"
+        raise ValueError(f"the inputs have no latent {name!r}; {hint if own else bare}")
+    values = as_tensor(own[name], f"the latent {name!r}")
+    if values.ndim != 2 or not ((values == 0) | (values == 1) | (values == IGNORE)).all():
+        raise ValueError(
+            f"the latent {name!r} is not true or false at each token; pass booleans, "
+            f"such as batch.latents[{name!r}] == 1"
+        )
+    if any(name in theirs and not theirs[name].to(values).equal(values) for theirs in others):
+        raise ValueError(
+            f"{name!r} marks other positions in the source than in the base: make each source by "
+            f"editing its base, or pass base.latents[{name!r}] to use the base's positions in both"
+        )
+    return values == 1
+
+
+def resolved(positions: Positions, feed: Feed, name: str = "positions") -> Positions:
+    """A name as booleans, and one index a sequence as `[batch, 1]`. Refuses what has two readings."""
+    if isinstance(positions, str):
+        return named(positions, feed)
+    if positions is None or isinstance(positions, slice):
+        return positions
+    index = as_tensor(positions, name)
+    if index.dtype == torch.bool or len(feed) == 1:
+        return index
+    if index.shape == (len(feed), feed.length) and feed.length > 2 and index.equal(index.clamp(0, 1)):
+        raise ValueError(f"{name} holds a 0 or 1 for each token, but integers are indices; mark by booleans")
+    if index.shape != (len(feed),) or (isinstance(positions, Sequence) and len(index.unique()) == len(index)):
+        return index
+    # A set of positions to share is written in order, and without repeats.
+    if (index.diff() > 0).all():
+        raise ValueError(
+            f"{name} is ambiguous, with {len(feed)} rising indices for as many sequences: pass "
+            f"{name}[:, None] for one in each, or a list for the same ones in all"
+        )
+    return index[:, None]
+
+
+def as_marks(
+    positions: Positions, feed: Feed, length: int, aligned: bool, name: str = "positions"
+) -> Bool[Tensor, "batch pos"]:
+    """`resolved` positions as booleans, on the device of the inputs. See `as_index`."""
+    marks = torch.zeros(len(feed), length, dtype=torch.bool, device=feed.main.device)
+    if not isinstance(positions, Tensor) or positions.dtype != torch.bool:
+        return marks.scatter_(1, as_index(positions, feed, length, aligned), True)
+    if positions.shape not in (marks.shape, marks.shape[1:]):
+        raise ValueError(f"{name} has shape {list(positions.shape)}, and must have {list(marks.shape)}")
+    return marks | moved(positions, marks.device)
+
+
+def listed(positions: Positions, feed: Feed, length: int, aligned: bool) -> tuple[Tensor, Tensor]:
+    """`as_index` for booleans too, and which entries count: some sequences may have fewer marks."""
+    if not isinstance(positions, Tensor) or positions.dtype != torch.bool:
+        index = as_index(positions, feed, length, aligned)
+        return index, torch.ones_like(index, dtype=torch.bool)
+    marks = as_marks(positions, feed, length, aligned)
+    marks = marks & feed.mask if aligned and feed.mask is not None else marks
+    if not (most := int(marks.sum(1).max())):
+        raise ValueError("positions marks no real token")
+    index = (~marks).byte().argsort(dim=1, stable=True)[:, :most]
+    return index, marks.gather(1, index)
+
+
 def as_index(positions: Positions, feed: Feed, length: int, aligned: bool) -> Int[Tensor, "batch k"]:
     """Each sequence's chosen positions among `length`, counted from 0, on the device of the inputs.
 
@@ -80,7 +151,10 @@ def as_index(positions: Positions, feed: Feed, length: int, aligned: bool) -> In
     index = as_tensor(positions, "positions").cpu()
     whole_numbers = not index.is_floating_point() and index.dtype != torch.bool
     if index.numel() == 0 or not whole_numbers or index.shape[:-1] not in ((), (len(feed),)):
-        raise ValueError(f"positions must be an int, a slice, a list of ints or a [{len(feed)}, k] tensor")
+        raise ValueError(
+            f"positions must be an int, a slice, a list of ints, a [{len(feed)}, k] tensor, booleans, "
+            "or the name of a boolean latent"
+        )
     lowest = int(index.min())
     for bound in (lowest, int(index.max())):
         if not -length <= bound < length:
@@ -96,8 +170,7 @@ def as_index(positions: Positions, feed: Feed, length: int, aligned: bool) -> In
     if (too_short := real.sum(1) < -lowest).any():
         raise ValueError(f"sequence {int(too_short.nonzero()[0])} is too short to have a position {lowest}")
     real_last = real.byte().argsort(dim=1, stable=True)
-    index = index.where(index >= 0, real_last.gather(1, index % length))
-    return index
+    return index.where(index >= 0, real_last.gather(1, index % length))
 
 
 def along(values: Tensor, activation: Tensor, axis: int) -> Tensor:

@@ -24,6 +24,7 @@ from probes.hooks.feed import Feed, Inputs, require_module
 from probes.hooks.recurrence import Edit, edit_final_state, state_suffixes, unrolled
 from probes.hooks.taps import TAPS, tapped
 
+_EDITED: list[nn.Module] = []
 _SUFFIX = re.compile(rf"(.*?)(\[\d+\]|:input|:state\d*|(?:{'|'.join(TAPS)})\d*)?", re.DOTALL)
 
 
@@ -315,6 +316,13 @@ def edit(model: nn.Module, site: str | Mapping[str, Edit], function: Edit | None
         for name, change in site.items():
             for found in editable_sites(model, name):
                 stack.enter_context(found.attached(checked(name, change)))
+        _EDITED.append(model)
+        stack.callback(_EDITED.remove, model)
         yield
     if silent:
         raise never_fired(min(silent))
+
+
+def is_edited(model: nn.Module) -> bool:
+    """Whether an `edit` block is open on the model, on a part of it, or on a module around it."""
+    return any(not set(edited.modules()).isdisjoint(model.modules()) for edited in _EDITED)

@@ -32,6 +32,8 @@ INSTRUMENTS = {
     "pattern": lambda m, x, y: probes.attention_pattern(m, x[0, :4], PATTERN, NAMES),
     "qk": lambda m, x, y: probes.qk_table(m, x, PATTERN, names=NAMES),
     "ov": lambda m, x, y: probes.ov_table(m, x, PATTERN, names=NAMES, class_names=NAMES),
+    "neurons": lambda m, x, y: probes.describe_neurons(m, x, POST, {MARKUP: x[:, 0]}, names=NAMES),
+    "lens": lambda m, x, y: probes.logit_lens(m, x, y),
     "values": lambda m, x, y: probes.value_decomposition(m, x, PATTERN, names=NAMES, queries=[-1]),
 }
 

@@ -16,9 +16,10 @@ LEVELS = [
     {"models"},
     {"training"},
     {"subject", "pages"},
-    {"diagnosis"},
+    {"diagnosis", "looking"},
     STUDIES,
     {"studies"},
+    {"comparing"},
     {"__init__"},
     {"commands", "report", "__main__"},
 ]

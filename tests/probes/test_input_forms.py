@@ -127,13 +127,12 @@ def test_a_sweep_leaves_out_pairs_whose_output_is_padding(gpt2, tokens, others, 
     assert_close(found.base, probes.patch_sweep(gpt2, base[long], source[long], STREAM, **options).base)
 
 
-def test_indices_that_could_mean_something_else_are_refused(gpt2, tokens, others):
-    ends, last_head = LENGTHS - 1, torch.tensor([False, True])
+def test_indices_that_could_mean_something_else_are_refused(gpt2, tokens):
+    ends, last_head, few = torch.tensor([1, 2, 4]), torch.tensor([False, True]), tokens[:3]
     for cause, attempt in {
-        "positions is ambiguous": lambda: probes.ablate_roles(gpt2, tokens, PATTERN, positions=ends),
-        "queries is ambiguous": lambda: probes.value_decomposition(gpt2, tokens, PATTERN, queries=ends),
-        "output is ambiguous": lambda: probes.ablate(gpt2, tokens, STREAM, output=ends),
-        "must be one position": lambda: probes.patch_sweep(gpt2, tokens, others, STREAM, output=[2, 5]),
+        "positions is ambiguous": lambda: probes.ablate_roles(gpt2, few, PATTERN, positions=ends),
+        "queries is ambiguous": lambda: probes.value_decomposition(gpt2, few, PATTERN, queries=ends),
+        "output is ambiguous": lambda: probes.ablate(gpt2, few, STREAM, output=ends),
         "mark by booleans": lambda: probes.ablate(gpt2, tokens, STREAM, positions=MASK.long()),
         "heads must be": lambda: probes.ablate(gpt2, tokens, PATTERN, heads=last_head),
         "classes must be": lambda: probes.ov_table(gpt2, tokens, PATTERN, classes=torch.arange(7) > 4),

@@ -14,7 +14,7 @@ from workbench.models.config import TransformerConfig
 from workbench.models.gru import GRUConfig
 
 LENGTH, VOCABULARY = 5, 7
-LENGTHS = [3, 5, 4, 1, 3, 2]
+LENGTHS = [3, 5, 4, 1, 3, 2, 4, 2]
 SIDES = ["left", "right"]
 SMALL = {"vocab_size": VOCABULARY, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
 SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -136,6 +136,7 @@ def decomposed(c):
 # These give something for each token or sequence, so they are also tried on unequal lengths.
 BY_SEQUENCE = {
     "capture": lambda c: probes.capture(c.model, c.tokens, c.site, store=False, **c.options)[c.site][c.real],
+    "logit_lens": lambda c: probes.logit_lens(c.model, c.tokens, **c.options).logits.movedim(0, 2)[c.real],
     "patch": lambda c: probes.patch(c.model, c.tokens, c.source, c.site, positions=-1, **c.options)[c.real],
     "patch_sweep": lambda c: probes.patch_sweep(
         c.model, c.tokens, c.source, c.site, positions=[-1], **c.scored
@@ -150,6 +151,9 @@ POOLED = {
         probes.attention_pattern(c.model, c.tokens[0], c.pattern, mask=c.real[0]).pattern
     ),
     "attention_sinks": lambda c: numbers(probes.attention_sinks(c.model, c.tokens, **c.options).table),
+    "describe_neurons": lambda c: numbers(
+        probes.describe_neurons(c.model, c.tokens, c.site, **c.options).table.sort_values("neuron")
+    ),
     "erase": lambda c: scores(probes.erase(c.model, c.tokens, c.site, c.tokens % 2, **c.scored)),
     "ov_table": lambda c: probes.ov_table(c.model, c.tokens, c.pattern, **c.options).values,
     "qk_table": lambda c: probes.qk_table(c.model, c.tokens, c.pattern, **c.options).values,
@@ -167,11 +171,11 @@ NEED_ATTENTION = {
     "attention_pattern",
     "attention_sinks",
 }
-NEED_ATTENTION |= {"ov_table", "qk_table", "role_attention"}
+NEED_ATTENTION |= {"logit_lens", "ov_table", "qk_table", "role_attention"}
 
 
 def pairs(instruments):
-    """A recurrent model has no attention, and only known layouts have a path to the logits."""
+    """A recurrent model has no attention or stream, and only known layouts have a path to the logits."""
     return [
         (kind, name)
         for kind in MODELS

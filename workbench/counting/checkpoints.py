@@ -1,9 +1,11 @@
 """Development: when, during training, each part of the mechanism appears."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
 import plotly.graph_objects as go
+from torch import nn
 
 import probes
 from probes import theme
@@ -14,7 +16,7 @@ from workbench.counting.instruments.regions import move_region_code
 from workbench.counting.requirements import counting_subject
 from workbench.counting.samples import draw
 from workbench.counting.task import Counting, regions_of_ones
-from workbench.errors import InputError
+from workbench.diagnosis.comparison import follow, onset
 from workbench.subject import Subject
 from workbench.task import UNSCORED
 from workbench.training.runs import Run
@@ -26,7 +28,6 @@ MEASURES = {
     "bias": "bias tokens matter",
     "accuracy": "accuracy",
 }
-_LEAST_RISE = 0.1
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,14 +47,9 @@ class Development(probes.Result):
 
         A measure that rises by less than 10 points has none.
         """
-        steps = {}
-        for name in MEASURES:
-            values = self.table[name]
-            first, last = values.iloc[0], values.iloc[-1]
-            if last - first >= _LEAST_RISE:
-                stays = (values >= (first + last) / 2)[::-1].cummin()[::-1]
-                steps[name] = int(self.table.step[stays.idxmax()])
-        return steps
+        rising = [name for name in MEASURES if self.table[name].iloc[-1] > self.table[name].iloc[0]]
+        steps = {name: onset(self.table.step, self.table[name]) for name in rising}
+        return {name: step for name, step in steps.items() if step is not None}
 
     def summary(self) -> str:
         when = dict.fromkeys(MEASURES, "no more than at first")
@@ -64,7 +60,8 @@ class Development(probes.Result):
         )
 
     def plot(self) -> go.Figure:
-        table, figure = self.table, go.Figure()
+        # A logarithmic axis has no place for step 0.
+        table, figure = self.table[self.table.step > 0], go.Figure()
         colours = (theme.GREEN, theme.BLUE, theme.VERMILION, theme.PINK, theme.INK)
         for (column, name), colour in zip(MEASURES.items(), colours, strict=True):
             figure.add_scatter(x=table.step, y=table[column], name=name, mode="lines", line_color=colour)
@@ -82,17 +79,13 @@ class Development(probes.Result):
 
 def development(run: Run, n: int = 256) -> Development:
     """Measure each checkpoint of a run that was trained with `--checkpoints`."""
-    task, models = counting_subject(run.model, run.task, decoder_only=False).task, run.checkpoints()
-    if not models:
-        raise InputError(f"{run.name} has no checkpoints: train it with --checkpoints 24")
+    task = counting_subject(run.model, run.task, decoder_only=False).task
     final = bias_tokens(run.model, task).table.sort_values("share").groupby("region").token.last()
-    lengths, rows = run.metrics.set_index("step").length, []
-    for step, model in sorted(models.items()):
-        current = task.vary(length=int(lengths[step]))
-        rows.append(
-            {"step": step, "length": current.length} | _measure(counting_subject(model, current), final, n)
-        )
-    return Development(pd.DataFrame(rows))
+
+    def measure(model: nn.Module, current: Any) -> dict[str, float]:
+        return _measure(counting_subject(model, current), final, n)
+
+    return Development(follow({run.name: run}, measure, True, at_full=False).drop(columns=["run", "seed"]))
 
 
 def _measure(subject: Subject[Counting], final_bias: pd.Series, n: int) -> dict[str, float]:

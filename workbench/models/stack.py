@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor, nn
+from transformer_lens import FactoredMatrix
 
 from probes.hooks.calling import may_rehearse
 from probes.hooks.limits import require_tokens
@@ -16,6 +17,13 @@ from workbench.models.layers import Block, Embed, PosEmbed, Unembed, norm
 from workbench.models.past import Past
 from workbench.models.positions import places, sinusoidal
 from workbench.models.token_types import by_token_type, sees_types_alone
+
+
+def _stacked(part: str, name: str) -> property:
+    def weights(self: "Stack") -> Tensor:
+        return torch.stack([getattr(getattr(block, part), name) for block in self.blocks])
+
+    return property(weights, doc=f"Every layer's `{part}.{name}`, copied into one tensor, layer first.")
 
 
 class Stack(Configured):
@@ -95,6 +103,25 @@ class Stack(Configured):
     @property
     def b_U(self) -> Float[Tensor, " classes"]:
         return self.unembed.b_U
+
+    W_Q, W_K, W_V, W_O = (_stacked("attn", f"W_{letter}") for letter in "QKVO")
+    b_Q, b_K, b_V, b_O = (_stacked("attn", f"b_{letter}") for letter in "QKVO")
+    W_in, W_out, b_in, b_out = (_stacked("mlp", name) for name in ("W_in", "W_out", "b_in", "b_out"))
+
+    @property
+    def W_pos(self) -> Float[Tensor, "n_ctx d_model"]:
+        if self.cfg.positions != "sinusoidal":
+            return self.pos_embed.W_pos
+        places = torch.arange(self.cfg.n_ctx, device=self.W_E.device)
+        return sinusoidal(places, self.cfg.d_model, self.W_E.dtype)
+
+    @property
+    def QK(self) -> FactoredMatrix:
+        return FactoredMatrix(self.W_Q, self.W_K.mT)
+
+    @property
+    def OV(self) -> FactoredMatrix:
+        return FactoredMatrix(self.W_V, self.W_O)
 
     def tokens_to_residual_directions(self, tokens: int | Tensor) -> Float[Tensor, "... d_model"]:
         """The direction that raises each given output class."""

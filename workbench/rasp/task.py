@@ -200,6 +200,9 @@ class Rasp(Task):
         typed = typed[1:] if typed[:1] == [bos] else typed
         return [bos, *typed] if typed else []
 
+    def name_class(self, number: int) -> str:
+        return str(self.classes[number] if number < self.n_classes else number)
+
     def vary(self, **changes: Any) -> Self:
         varied = super().vary(**changes)
         if (varied.vocab, varied.classes) != (self.vocab, self.classes):

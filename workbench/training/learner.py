@@ -1,5 +1,6 @@
 """Training steps for one seed, or for many as one batched model."""
 
+import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
@@ -18,6 +19,9 @@ from workbench.training.modules import dtype_of, hidden_matrices, seeded, weight
 from workbench.training.optimizer import Optimizer, is_cumulative
 from workbench.training.planning import is_built_in
 from workbench.training.recipe import Recipe
+
+Chunks = list[tuple[float, dict[str, Tensor]]]
+_FULL_ROWS = 128
 
 
 class _Objective(nn.Module):
@@ -90,7 +94,10 @@ class Learner:
         changed = [*self.state().values(), self.optimizer.steps_taken]
         changed += [weight.detach() for weight in self._parameters.values()]
         self._graphed = Graphed(device, changed) if device.type == "cuda" and recipe.cuda_graph else None
-        self._splits = [self._fixed_sample(part) for part in (self.task, task)] if self.task != task else []
+        # Two samples of a quarter of a block, with no backward pass, add about a sixth to its time.
+        rows = min(1024, max(256, recipe.block_steps * recipe.batch_size // 4))
+        self._splits = [self._fixed_sample(part, rows) for part in (self.task, task) if self.task != task]
+        self._full: Chunks = []
 
     def draw(self, first_step: int, steps: int, length: int) -> dict[str, Tensor]:
         """A block's data, as `[step, seed, batch, ...]`. Seed and step fix it: no state needs saving."""
@@ -144,16 +151,25 @@ class Learner:
         self._follow_optimizer()
         return metrics.detach()
 
+    def at_full_length(self, first_step: int, length: int) -> Float[Tensor, "seed 1"]:
+        """Accuracy on a fixed sample at the task's own length; without checkpoints, only now and then."""
+        recipe = self.recipe
+        every = math.ceil(
+            3 * _FULL_ROWS * self.task.length / (recipe.block_steps * recipe.batch_size * length)
+        )
+        if first_step // recipe.block_steps % every and not recipe.checkpoints:
+            return torch.full((len(self.seeds), 1), math.nan, device=self.device)
+        self._full = self._full or self._fixed_sample(self.task, _FULL_ROWS)
+        return self._on(self._full)[:, 1:]
+
     def held_out(self) -> list[Float[Tensor, "seed 2"]]:
         """Loss and accuracy on a fixed sample of training inputs, and on one of held-out inputs, if any."""
-        if not self._splits:
-            return []
+        return [self._on(chunks) for chunks in self._splits]
+
+    def _on(self, chunks: Chunks) -> Float[Tensor, "seed 2"]:
         with evaluating(self.model), self._seeded(0):
             weights = self.optimizer.weights()
-            return [
-                torch.stack([share * self._measure(weights, data) for share, data in chunks]).sum(0)
-                for chunks in self._splits
-            ]
+            return torch.stack([share * self._measure(weights, data) for share, data in chunks]).sum(0)
 
     def _seeded(self, seed: int) -> AbstractContextManager[None]:
         """Our own code draws from no global generator, and a sweep's threads would race for them."""
@@ -208,11 +224,9 @@ class Learner:
     def _score(self, weights: dict[str, Tensor], data: dict[str, Tensor]) -> Tensor:
         return functional_call(self._objective, weights, (data,), tie_weights=False)
 
-    def _fixed_sample(self, task: Task) -> list[tuple[float, dict[str, Tensor]]]:
+    def _fixed_sample(self, task: Task, rows: int) -> Chunks:
         """Chunks that every seed is measured on, each with its share of the scored outputs."""
         recipe = self.recipe
-        # Two samples of a quarter of a block, with no backward pass, add about a sixth to its time.
-        rows = min(1024, max(256, recipe.block_steps * recipe.batch_size // 4))
         with self._seeded(0):
             batch = task.draw(rows, torch.Generator().manual_seed(0))
         size = max(

@@ -5,6 +5,7 @@ import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from itertools import pairwise
 from pathlib import Path
 
 import torch
@@ -115,7 +116,9 @@ def _fit(learner: Learner, runs: Sequence[OpenRun], show: bool) -> None:
         learner.restore([run.state for run in runs], step - origin)
     elif first.weights:
         learner.start_from([run.weights for run in runs])
-    started, saved = time.monotonic() - seconds, -math.inf
+    started, saved, snapshots = time.monotonic() - seconds, -math.inf, recipe.checkpoint_steps()
+    if snapshots and not step:
+        _keep(learner, runs, snapshot=0)
     with tqdm(total=recipe.steps, initial=step, unit="step", disable=not show) as bar:
         while recipe.progress(step, seconds) < 1:
             steps = range(step, min(step + recipe.block_steps, recipe.steps))
@@ -126,32 +129,40 @@ def _fit(learner: Learner, runs: Sequence[OpenRun], show: bool) -> None:
             rates = [
                 recipe.rate(number - origin, recipe.progress(number, seconds), length) for number in steps
             ]
-            learned = learner.learn(learner.draw(step, len(steps), length), rates, step)
-            metrics = torch.cat([learned, *learner.held_out()], 1).tolist()
+            data, parts = learner.draw(step, len(steps), length), []
+            for start, stop in pairwise(sorted({step, steps.stop, *snapshots.intersection(steps)})):
+                part = slice(start - step, stop - step)
+                mean = learner.learn({name: x[part] for name, x in data.items()}, rates[part], start)
+                parts.append(mean * ((stop - start) / len(steps)))
+                if stop < steps.stop:
+                    _keep(learner, runs, snapshot=stop)
+            learned = torch.stack(parts).sum(0)
+            full = learned[:, 1:] if length == task.length else learner.at_full_length(step, length)
+            metrics = torch.cat([learned, full, *learner.held_out()], 1).tolist()
             step, score, seconds = steps.stop, metrics[0][1], time.monotonic() - started
-            for run, (loss, right, *held_out) in zip(runs, metrics, strict=True):
-                run.metrics.append([step, length, loss, right, round(seconds, 2), *held_out])
+            for run, (loss, right, *others) in zip(runs, metrics, strict=True):
+                run.metrics.append([step, length, loss, right, round(seconds, 2), *others])
             bar.set_postfix(length=length, accuracy=f"{max(row[1] for row in metrics):.1%}", refresh=False)
             bar.update(len(steps))
             if not any(row[0] < DIVERGED_LOSS for row in metrics):
                 return
-            snapshot = step in recipe.checkpoint_steps()
             if save := seconds - saved >= SECONDS_BETWEEN_SAVES:
                 saved = seconds
-            _keep(learner, runs, snapshot, save)
+            _keep(learner, runs, step if step in snapshots else None, save)
     # Saved before the final evaluation, which may fail.
-    _keep(learner, runs, snapshot=False, save=True)
+    _keep(learner, runs, save=True)
 
 
-def _keep(learner: Learner, runs: Sequence[OpenRun], snapshot: bool, save: bool) -> None:
-    if not runs[0].folder or not (snapshot or save):
+def _keep(learner: Learner, runs: Sequence[OpenRun], snapshot: int | None = None, save: bool = False) -> None:
+    """`snapshot` is the step under which to keep the weights as a checkpoint."""
+    if snapshot is None and not (save and runs[0].folder):
         return
     state = learner.state()
     for number, (run, weights) in enumerate(zip(runs, learner.weights(), strict=True)):
         if _diverged_at(run, weights) is not None:
             continue
-        if snapshot:
-            run.snapshot(weights)
+        if snapshot is not None:
+            run.snapshot(weights, snapshot)
         if save:
             run.save(weights, {name: tensor[number] for name, tensor in state.items()})
 
@@ -187,7 +198,7 @@ def _conclude(
         )
     else:
         run.end(accuracy=score)
-    return Run(model, task, run.record, metrics_table(run.metrics), run.folder)
+    return Run(model, task, run.record, metrics_table(run.metrics), run.folder, run.snapshots)
 
 
 @contextmanager

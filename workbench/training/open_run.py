@@ -29,6 +29,8 @@ class OpenRun:
         self.metrics: list[list[float]] = []
         self.state: dict[str, Tensor] = {}
         self.weights: dict[str, Tensor] = {}
+        self.snapshots: dict[int, Weights] = {}
+        """The checkpoints of a run without a folder."""
         self._lock: FileLock | None = None
         if folder is None:
             return
@@ -69,10 +71,12 @@ class OpenRun:
             metrics = torch.tensor(table.to_numpy(float))
             files.write_tensors(self.folder / files.STATE, state | {"metrics": metrics})
 
-    def snapshot(self, weights: Weights) -> None:
+    def snapshot(self, weights: Weights, step: int) -> None:
         if self.folder:
             (self.folder / files.CHECKPOINTS).mkdir(exist_ok=True)
-            files.write_tensors(files.checkpoint_path(self.folder, self.step), weights)
+            files.write_tensors(files.checkpoint_path(self.folder, step), weights)
+        else:
+            self.snapshots[step] = weights
 
     def end(self, *, accuracy: float | None = None, diverged_at: int | None = None) -> None:
         self.record = self.record.replace(accuracy=accuracy, diverged_at=diverged_at)
@@ -97,7 +101,7 @@ class OpenRun:
             start = int(rows[-1][0]) if rows else (found.recipe or {})["steps"]
         self.record = self.record.replace(continued_from=start, note=found.note)
         if final:
-            self.snapshot(final)
+            self.snapshot(final, self.step)
         elif found.accuracy is None and found.diverged_at is None and state.exists():
             self.state = self._read(state)
         if self.state:

@@ -1,6 +1,7 @@
 """From a task and a user's changes to a full model and recipe, checked before anything is written."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -24,9 +25,11 @@ def plan(task: Task, model: ModelSettings, recipe: RecipeSettings) -> tuple[Mode
     """Fill in the task's defaults, and refuse a model that cannot be built or does not fit the task."""
     if not isinstance(model, ModelConfig | Mapping | None):
         raise InputError(f"the model must be a dict of settings, a config or a module, not {model!r:.60}")
-    config = model if isinstance(model, ModelConfig) else config_for(task, model or {})
-    config.replace(device="meta").build()
-    _check_sizes(task, config)
+    # Finding the context that a user's task needs draws from it.
+    with nullcontext() if is_built_in(task) else seeded(0):
+        config = model if isinstance(model, ModelConfig) else config_for(task, model or {})
+        config.replace(device="meta").build()
+        _check_sizes(task, config)
     if not is_built_in(task):
         with seeded(0):
             _fitted(config.replace(device="cpu").build(seed=0), task)

@@ -1,9 +1,17 @@
 """How to train: the optimiser's settings, and the schedules of rate and length."""
 
 import math
-from typing import Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from workbench.settings import Settings
 
@@ -51,10 +59,23 @@ class Recipe(Settings):
     """On CUDA, replay each step as a graph. Turn it off if a task's `forward` reads values on the host."""
     block_steps: PositiveInt = 25
     """Steps between readings of the metrics, which are the only waits for the device."""
-    checkpoints: NonNegativeInt = 0
-    """Number of snapshots of the weights to keep, spaced geometrically."""
+    checkpoints: NonNegativeInt | tuple[NonNegativeInt, ...] = 0
+    """Snapshots to keep: a number of them, spaced geometrically, or a list of steps. Step 0 is added."""
     time_cap: PositiveFloat | None = None
     """Seconds. When the clock runs ahead of the steps, the schedules follow the clock and end with it."""
+
+    @field_validator("checkpoints", mode="before")
+    @classmethod
+    def _listed(cls, given: Any) -> Any:
+        if isinstance(given, str) and "," in given:
+            return given.replace(",", " ").split()
+        return given.tolist() if hasattr(given, "tolist") else given
+
+    @model_validator(mode="after")
+    def _reachable(self) -> Self:
+        if isinstance(self.checkpoints, tuple) and max(self.checkpoints, default=0) > self.steps:
+            raise ValueError(f"the checkpoint at step {max(self.checkpoints)} is past the {self.steps} steps")
+        return self
 
     def progress(self, step: int, seconds: float) -> float:
         return max(step / self.steps, seconds / self.time_cap if self.time_cap else 0)
@@ -78,7 +99,9 @@ class Recipe(Settings):
         return min(full, max(earned, forced))
 
     def checkpoint_steps(self) -> set[int]:
-        """The block ends at which snapshots are kept."""
-        blocks, count = math.ceil(self.steps / self.block_steps), self.checkpoints
-        spaced = (round(blocks ** ((number + 1) / count)) for number in range(count))
-        return {min(self.steps, block * self.block_steps) for block in spaced}
+        """The steps after which snapshots are kept."""
+        blocks, wanted = math.ceil(self.steps / self.block_steps), self.checkpoints
+        if isinstance(wanted, int):
+            spaced = (round(blocks ** ((number + 1) / wanted)) for number in range(wanted))
+            wanted = tuple(min(self.steps, block * self.block_steps) for block in spaced)
+        return {0, *wanted} if wanted else set()

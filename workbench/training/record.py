@@ -81,5 +81,7 @@ class Record(Settings):
             f"{group} {name}": value for group, values in groups.items() for name, value in values.items()
         }
         nested.pop("recipe cuda_graph", None)
+        if self.model.get("positions") != "learned":
+            nested.pop("model n_ctx", None)
         checksums = dict(zip(_CHANGED, (self.initial_weights, self.task_sample), strict=True))
         return {"the task": self.task_kind, "the seed": self.seed, **nested, **checksums}

@@ -22,6 +22,7 @@ WEIGHTS, METRICS, STATE, CHECKPOINTS = (
     "checkpoints",
 )
 METRIC_COLUMNS = ["step", "length", "loss", "accuracy", "seconds"]
+FULL_LENGTH = "accuracy_full"
 HELD_OUT_COLUMNS = ["train_loss", "train_accuracy", "test_loss", "test_accuracy"]
 
 
@@ -69,8 +70,9 @@ def checkpoint_paths(folder: Path) -> dict[int, Path]:
 
 
 def metrics_table(rows: list[list[float]]) -> pd.DataFrame:
-    """Rows of `METRIC_COLUMNS`, of which some or all go on with `HELD_OUT_COLUMNS`."""
-    names = METRIC_COLUMNS + HELD_OUT_COLUMNS * any(len(row) > len(METRIC_COLUMNS) for row in rows)
+    """Rows of `METRIC_COLUMNS`, which may go on with `FULL_LENGTH`, and then with `HELD_OUT_COLUMNS`."""
+    names = [*METRIC_COLUMNS, FULL_LENGTH]
+    names += HELD_OUT_COLUMNS * any(len(row) > len(names) for row in rows)
     table = pd.DataFrame([dict(zip(names, row, strict=False)) for row in rows], columns=names)
     return table.astype({"step": int, "length": int})
 

@@ -17,7 +17,7 @@ from probes import theme
 from workbench.devices import Device, resolve_device
 from workbench.errors import InputError
 from workbench.files import Damaged, new_folder, require_own_folder
-from workbench.models.base import HookedModel, ModelConfig
+from workbench.models.base import HookedModel, ModelConfig, Weights
 from workbench.models.kinds import CONFIGS, config_type
 from workbench.shipped import run_folder
 from workbench.task import Task, accuracy
@@ -47,6 +47,7 @@ class Run:
     record: Record
     metrics: pd.DataFrame = field(default_factory=lambda: files.metrics_table([]))
     folder: Path | None = None
+    _snapshots: Mapping[int, Weights] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -79,18 +80,26 @@ class Run:
 
     def checkpoints(self) -> dict[int, Any]:
         """The snapshots kept during training, by step. A damaged one is left out, with a warning."""
-        found = {}
+        kept = dict(self._snapshots)
         for step, path in (files.checkpoint_paths(self.folder) if self.folder else {}).items():
             try:
-                weights = files.read_tensors(path)
+                kept[step] = files.read_tensors(path)
             except Damaged as error:
                 warnings.warn(f"{error}, and is left out: restore it from a copy, or delete it", stacklevel=2)
-                continue
-            is_ours = self.record.model["kind"] != MODULE and isinstance(self.model, HookedModel)
-            found[step] = (
-                self.model.cfg.build(weights=weights).eval() if is_ours else with_weights(self.model, weights)
-            )
-        return found
+        if self.record.model["kind"] == MODULE or not isinstance(self.model, HookedModel):
+            return {step: with_weights(self.model, weights) for step, weights in kept.items()}
+        # A model takes its weights' memory, and an edit to it must not reach the run's.
+        return {
+            step: self.model.cfg.build(
+                weights={name: x.detach().clone() for name, x in weights.items()}
+            ).eval()
+            for step, weights in kept.items()
+        }
+
+    def length_at(self, step: int) -> int:
+        """The length that the run was training on at a step. Without metrics, the task's."""
+        later = self.metrics["length"][self.metrics["step"] >= step]
+        return int(later.iloc[0]) if len(later) else self.task.length
 
     def plot(self) -> go.Figure:
         """Accuracy, on held-out inputs too if there are any, and the length as a share of the full one."""
@@ -98,6 +107,9 @@ class Run:
         held_out, figure = "test_accuracy" in self.metrics, go.Figure()
         for column in ["train_accuracy", "test_accuracy"] if held_out else ["accuracy"]:
             figure.add_scatter(x=steps, y=self.metrics[column], name=column.replace("_", " "))
+        if not held_out and (share < 1).any() and files.FULL_LENGTH in self.metrics:
+            full = self.metrics[files.FULL_LENGTH]
+            figure.add_scatter(x=steps, y=full, name="accuracy at full length", connectgaps=True)
         if not held_out or (share < 1).any():
             figure.add_scatter(x=steps, y=share, name="length / full length", line={"dash": "dot"})
         return theme.style(figure, f"Training of {theme.text(self.name)}", "step", "share")

@@ -58,7 +58,7 @@ def test_a_run_reloads_whole(unbroken):
     run, tokens = wb.load(unbroken.folder, device="cpu"), TASK.sample(8).tokens
     assert (run.task, run.record) == (TASK, unbroken.record)
     assert torch.equal(run.model(tokens), unbroken.model(tokens))
-    assert list(run.checkpoints()) == [10, 20, 40]
+    assert list(run.checkpoints()) == [0, 10, 20, 40]
     assert torch.equal(run.checkpoints()[40](tokens), run.model(tokens))
     assert list(run.plot().data[0].x) == list(range(5, 45, 5))
 

@@ -56,6 +56,11 @@ def examine(subject: Subject) -> Diagnosis:
     )
 
 
+def mechanism(subject: Subject) -> str:
+    subject = in_symbols.checked(subject)
+    return decide(subject, Record.of(subject)).mechanism
+
+
 def measure(model: nn.Module, task: Simulation) -> dict[str, Any]:
     """A sweep's columns: the mechanism, its spans by layer, and the audit of its forecast."""
     subject = in_symbols.checked(Subject.of(model, task, effort=_SWEEP_EFFORT))

@@ -1,0 +1,1 @@
+"""A model on one input: as a result, and as a notebook widget."""
