@@ -28,7 +28,7 @@ from probes.linear.tuning import explain, variables_of
 from probes.precision import widened
 from probes.result import Result
 
-_MAX_NUMBERS, _TOKENS_ABLATED, _WORK, _FEWEST_ABLATED, _TOP, _WINDOW = 2**27, 2**12, 6e11, 32, 5, 16
+_MAX_NUMBERS, _TOKENS_ABLATED, _WORK, _FEWEST_ABLATED, _TOP, _WINDOW = 2**27, 2**12, 3e11, 32, 5, 16
 
 
 @dataclass(frozen=True, eq=False)

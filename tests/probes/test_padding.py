@@ -384,7 +384,7 @@ def translator(kind):
 @pytest.mark.parametrize("side", SIDES)
 @pytest.mark.parametrize("kind", ["T5", "Bart"])
 def test_a_decoder_as_long_as_the_input_has_its_own_mask_and_tokens(kind, side):
-    model, sentences, answers = translator(kind), draw(0, LENGTHS), draw(1, [3, 2, 5, 4, 1, 2])
+    model, sentences, answers = translator(kind), draw(0, LENGTHS), draw(1, [3, 2, 5, 4, 1, 2, 1, 5])
     (tokens, mask), (written, own) = padded(sentences, side), padded(answers, "right")
     inputs = {"input_ids": tokens, "attention_mask": mask}
     inputs |= {"decoder_input_ids": written, "decoder_attention_mask": own.long()}

@@ -141,6 +141,11 @@ def test_a_prompt_without_its_answer_is_completed(task, typed, prompt, read):
     assert "<i>" not in seen._repr_html_() + seen.plot().to_json()
 
 
+def test_a_sampled_input_is_scored_even_if_the_task_has_no_label():
+    seen = wb.explore(gpt2(), Echo()).look
+    assert seen.answers.target_name.tolist() == list(seen.tokens[1:3])
+
+
 def test_bad_input_gets_one_line(counting):
     parity = wb.load("parity-100", device="cpu")
     for run, text, ablate, cause in [

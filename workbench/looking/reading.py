@@ -1,6 +1,7 @@
 """From typed text to one sequence, with the answer written after a prompt that lacks it."""
 
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -17,6 +18,8 @@ _STREAM, _SAMPLED = 108, 64
 @dataclass(frozen=True, eq=False)
 class Reader:
     subject: Subject
+    _drawn: dict[tuple[int, ...], Batch] = field(default_factory=dict)
+    """Sampled inputs by their typed tokens. Their answers are known even if the task has no `label`."""
 
     @cached_property
     def _sample(self) -> Batch:
@@ -42,7 +45,10 @@ class Reader:
         shown: Batch = batch if prompts is None else replace(batch, mask=prompts)
         # Some tasks add tokens to what is typed, as a scratchpad does.
         stride = getattr(self.subject.task, "stride", 1)
-        return " ".join(self.subject.task.decode(shown[:1])[0].split(" ")[::stride])
+        text = " ".join(self.subject.task.decode(shown[:1])[0].split(" ")[::stride])
+        with suppress(InputError):
+            self._drawn[tuple(self.subject.task.tokenize(text))] = batch[:1]
+        return text
 
     def read(self, text: str, model: nn.Module) -> tuple[Batch, list[int] | None]:
         """The sequence with its targets, and what `model` writes after the prompt, if the task has one."""
@@ -63,10 +69,12 @@ class Reader:
     def _labelled(self, typed: list[int]) -> Batch:
         task, tokens = self.subject.task, torch.tensor([typed])
         if type(task).label is Task.label:
+            if tuple(typed) in self._drawn:
+                return _alone(self._drawn[tuple(typed)])
             shape = tokens.shape if self.answers_each_token else self._sample.targets[:1].shape
             return Batch(tokens, torch.full(shape, UNSCORED))
         try:
-            batch = task.label(tokens)
+            return _alone(task.label(tokens))
         except InputError:
             raise
         except (IndexError, RuntimeError, ValueError) as error:
@@ -74,13 +82,6 @@ class Reader:
                 return Batch(tokens, torch.full_like(tokens, UNSCORED))
             cause = f"{type(task).__name__}.label fails on these {len(typed)} tokens ({error!r:.80})"
             raise InputError(f"{cause}: type an input such as {self.example(0)!r:.80}") from None
-        targets = batch.targets.view(1, -1)
-        if batch.mask is None:
-            return Batch(batch.tokens, targets)
-        real = batch.mask[0].bool()
-        return Batch(
-            batch.tokens[:, real], targets[:, real] if targets.shape == batch.tokens.shape else targets
-        )
 
     @cached_property
     def _last_scored(self) -> Tensor:
@@ -108,3 +109,10 @@ class Reader:
             stop, steps = None, known_steps or int(sizes[distance == distance.min()].max())
         steps = int(max(1, min(steps, self.subject.longest - len(prompt) + (not self._ends_are_read))))
         return generate(model, [prompt], steps, stop=stop)[0].tolist()  # type: ignore[no-any-return]
+
+
+def _alone(batch: Batch) -> Batch:
+    """A batch of one sequence, without its padding or latents."""
+    targets = batch.targets.reshape(1, -1)
+    real = torch.ones_like(batch.tokens[0]).bool() if batch.mask is None else batch.mask[0].bool()
+    return Batch(batch.tokens[:, real], targets[:, real] if targets.shape == batch.tokens.shape else targets)

@@ -289,4 +289,4 @@ def test_metrics_tell_memorising_from_generalising(model, tmp_path):
         assert last[f"{split}_loss"] == pytest.approx(F.cross_entropy(logits, targets).item(), rel=0.05)
     assert last["train_accuracy"] > 0.95 > 0.8 > last["test_accuracy"]
     assert [line.name for line in wb.load(tmp_path).plot().data] == ["train accuracy", "test accuracy"]
-    assert list(train(None).metrics) == ["step", "length", "loss", "accuracy", "seconds"]
+    assert list(train(None).metrics) == ["step", "length", "loss", "accuracy", "seconds", "accuracy_full"]
