@@ -64,7 +64,7 @@ def generate(
         if mask is not None and steps is None and stop is None:
             return _as_long_as_the_answers(model, prompt, mask, class_tokens, window)
     if (steps is None and stop is None) == (given is None):
-        raise InputError("generate takes either steps or a stop token, or else given")
+        raise InputError("generate takes either steps or given; a stop token may join or replace steps")
     if steps is not None and steps < 0:
         raise InputError(f"cannot generate {steps} tokens")
     if isinstance(stop, str):
