@@ -104,6 +104,15 @@ class Task(Settings):
         """The answers to given sequences. Define this to make `encode` work."""
         raise InputError(f"{type(self).__name__} cannot label given sequences: it defines no `label` method")
 
+    def counterfactual(
+        self, base: Batch, source: Batch, variable: str, position: int
+    ) -> Int[Tensor, "batch out"]:
+        """The targets of `base` if a variable took the value that it has in `source`, at this position.
+
+        Give -100 where that leaves an answer open, and raise `InputError` for a variable that has no rule.
+        """
+        raise InputError(f"{type(self).__name__} defines no `counterfactual` method")
+
     def tokenize(self, text: str) -> list[int]:
         """Token numbers of a typed sequence. Spaces between one-letter tokens are optional."""
         numbers = {name: number for number, name in enumerate(self.vocab)}
