@@ -21,6 +21,7 @@ from workbench.automata.sampling import Sequences, draw_runs, walk
 from workbench.errors import InputError
 from workbench.models.generate import GENERATE, generate
 from workbench.models.transformer import HookedTransformer
+from workbench.pairs import paired_at
 from workbench.task import UNSCORED, Batch, Task
 
 MAX_NUMBERED_ELEMENTS, MAX_COUNTED_SYMBOLS = 50_000, 128
@@ -115,6 +116,22 @@ class Simulation(Task):
             return batch
         mask = mask.repeat_interleave(self.stride, 1)
         return replace(batch, targets=batch.targets.where(mask, UNSCORED), mask=mask)
+
+    def counterfactual(self, base: Batch, source: Batch, variable: str, position: int) -> Sequences:
+        """For `state` or `element`: the automaton takes the source's state there, and reads the base on."""
+        if variable not in ("state", "element"):
+            raise InputError(f"only `state` and `element` decide the later answers, and {variable!r} does not")
+        real = paired_at(base, source, position)
+        since = torch.arange(base.tokens.shape[1], device=real.device) - position % base.tokens.shape[1]
+        symbols = base.tokens.where(since > 0, source.tokens)[:, :: self.stride]
+        targets = self.label(symbols).targets.where(since >= 0, base.targets)
+        if self.scratchpad:
+            # The base's next written state overrules the swap.
+            real = real & (since < 2)
+        if self.automaton.legal_only:
+            allowed = (walk(self.automaton, symbols) != self.automaton.sink).repeat_interleave(self.stride, 1)
+            real = real & (allowed | (since < 0))
+        return targets.where(real & (base.targets != UNSCORED), UNSCORED)
 
     def annotate(self, batch: Batch) -> dict[str, Tensor]:
         automaton, symbols = self.automaton, batch.tokens[:, :: self.stride]

@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from probes.hooks.calling import rehearsal
 from workbench.errors import InputError
+from workbench.pairs import paired_at
 from workbench.task import UNSCORED, Batch, Task
 
 ZERO, ONE, OPEN, CLOSE, BOS = range(5)
@@ -85,6 +86,25 @@ class Counting(Task):
         counts = ((regions_of(real)[..., None] == numbers) & (real == ONE)[..., None]).sum(1)
         present = numbers <= (real == CLOSE).sum(1, keepdim=True)
         return Batch(tokens, self._targets(counts.where(present, UNSCORED), real), mask=mask)
+
+    def counterfactual(
+        self, base: Batch, source: Batch, variable: str, position: int
+    ) -> Int[Tensor, "batch out"]:
+        """With the source's `count`, a region counts on from that. With its `region`, a 1 is counted there."""
+        if variable not in ("count", "region"):
+            raise InputError(f"only `count` and `region` can be swapped at one token, and not {variable!r}")
+        real, tokens = paired_at(base, source, position), _unpadded(base.tokens, base.mask)
+        ours, theirs = (
+            {name: x[:, position, None] for name, x in self.annotate(side).items()} for side in (base, source)
+        )
+        numbers = torch.arange(1, self.max_regions + 1, device=tokens.device)
+        inside = (ours["region"] == numbers).long()
+        if variable == "count":
+            change = inside * (theirs["count"] - ours["count"])
+        else:
+            change = ((theirs["region"] == numbers).long() - inside) * (tokens[:, position, None] == ONE)
+        targets = base.targets + self._targets(change, tokens)
+        return targets.where(real & (base.targets != UNSCORED) & (targets <= self.max_count), UNSCORED)
 
     def answer_positions(self, tokens: Int[Tensor, "batch pos"]) -> Int[Tensor, "batch region"]:
         """Where a decoder-only model gives each region's count; 0 for a region that is absent."""

@@ -1,6 +1,6 @@
-"""Which of the task's variables a linear probe can read, at which depth, and what its controls read."""
+"""The task's variables: where a probe reads each, in what code, and whether erasing and swapping it matter."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self
 
@@ -15,8 +15,10 @@ import probes
 from probes import theme
 from probes.linear.results import CONTROLS
 from probes.result import error_bars
+from workbench.diagnosis.erasing import erase_variables
 from workbench.diagnosis.gathering import Evidence, Items, Results
 from workbench.diagnosis.scoring import without_repeats
+from workbench.diagnosis.swapping import swap_variables
 from workbench.diagnosis.wording import listed, percent
 from workbench.errors import Unsupported
 from workbench.findings import Figure, Table
@@ -34,13 +36,20 @@ class Variables(Evidence):
     """A row per variable, `site` and `metric`, with the score on held-out sequences and each control's.
 
     Whole numbers are probed both as classes ("accuracy") and as a quantity ("r2"). `skipped` gives the
-    reason for each variable that was not probed.
+    reason for each variable that was not probed. `shapes` has the geometry of each decodable number at its
+    best site, `erasures` a row for each erasure, and `swaps` one for each alignment search. `unswapped` gives
+    the reason for each variable that had no search.
     """
 
-    name, title, order = "variables", "Which variables can be decoded", 50
+    name, title, order = "variables", "Which variables it holds and uses", 50
 
     table: pd.DataFrame
     skipped: dict[str, str]
+    shapes: pd.DataFrame
+    erasures: pd.DataFrame
+    swaps: pd.DataFrame
+    unswapped: dict[str, str]
+    codes: dict[str, probes.CodeGeometry] = field(repr=False)
 
     @classmethod
     def missing(cls, subject: Subject) -> str | None:
@@ -81,24 +90,57 @@ class Variables(Evidence):
         control = table.filter(CONTROLS).max(axis=1).clip(lower=0)
         bar = control + np.maximum(LEAST_LEAD, DECODABLE * (1 - control))
         table = table.assign(control=control, decodable=table["low"] >= bar)
-        return cls(table[["variable", *table.columns.drop("variable")]], skipped)
+        table, codes, shapes = table[["variable", *table.columns.drop("variable")]], {}, []
+        for row in _best(table).query("decodable")[:_MOST_DRAWN].itertuples():
+            if (values := _common_values(numbers.get(row.variable))) is not None:
+                site = dict(subject.anatomy.streams)[row.site]
+                vectors = subject.capture(batch, site, store=False)[site][:, first:]
+                code = codes[row.variable] = probes.code_geometry(vectors, values, mask=values != UNSCORED)
+                shapes.append((row.variable, row.site, code.shape, list(code.frequencies), code.explained))
+        return cls(
+            table,
+            skipped,
+            pd.DataFrame(shapes, columns=["variable", "site", "shape", "frequencies", "explained"]),
+            erase_variables(subject, batch, {"accuracy": classes, "r2": numbers}, table),
+            *swap_variables(subject, list(classes | numbers)),
+            codes,
+        )
 
     def _best(self) -> pd.DataFrame:
-        """For each variable: the highest decodable score, at the earliest site among near ties."""
-        merit = self.table["score"].fillna(-1).round(2) + 2 * self.table["decodable"]
-        best = self.table.loc[merit.groupby(self.table["variable"], sort=False).idxmax()]
-        return best.sort_values("decodable", ascending=False, kind="stable")
+        return _best(self.table)
+
+    def _erased(self) -> pd.DataFrame:
+        """For each variable, the erasure that hurts the most."""
+        return self.erasures.sort_values(["hurts", "erased"], ascending=[False, True]).drop_duplicates("variable")
+
+    def _swapped(self) -> pd.DataFrame:
+        """For each variable, a swap that works if one does; chosen on other pairs than it is scored on."""
+        merit = self.swaps["validation"].fillna(0) + 4 * (self.swaps["rank"] > 0) - 2 * self.swaps["is_answer"]
+        return self.swaps.loc[merit.groupby(self.swaps["variable"], sort=False).idxmax()]
 
     def summary(self) -> str:
-        best = self._best()
-        found, rest = best[best["decodable"]], [f"`{name}`" for name in best["variable"][~best["decodable"]]]
-        read = [f"`{row.variable}` {_where(row.site)} ({_score(row)})" for row in found.itertuples()]
-        sentences = [f"A linear probe reads {listed(read, _MOST_TOLD)}."] if read else []
-        sentences += [f"No probe clearly beats its controls on {listed(rest, _MOST_TOLD)}."] if rest else []
-        return " ".join(sentences)
+        best, erased, swapped = self._best(), self._erased(), self._swapped()
+        read, hurt = best[best["decodable"]].itertuples(), erased[erased["hurts"]].itertuples()
+        shapes = self.shapes[self.shapes["shape"] != "unstructured"].itertuples()
+        sentences = {
+            "A linear probe reads {}.": [f"`{x.variable}` {_where(x.site)} ({_score(x)})" for x in read],
+            "No probe clearly beats its controls on {}.": [f"`{x}`" for x in best["variable"][~best["decodable"]]],
+            "The values of {}.": [f"`{x.variable}` lie on {_shape(x)}" for x in shapes],
+            "Accuracy falls {}.": [f"to {percent(x.erased)} with `{x.variable}` erased {_where(x.site)}" for x in hurt],
+            "Erasing {} hurts no more than a random edit.": [f"`{x}`" for x in erased["variable"][~erased["hurts"]]],
+            "Another input's value can be swapped in for {}.": [
+                f"`{x.variable}` {_swap(x)}" for x in swapped[swapped["rank"] > 0].itertuples()
+            ],
+            "No swap at one position was found for {}.": [f"`{x}`" for x in swapped["variable"][swapped["rank"] == 0]],
+        }
+        return " ".join(text.format(listed(items, _MOST_TOLD)) for text, items in sentences.items() if items)
 
     def lines(self) -> list[str]:
-        return [f"`{name}` was not probed: it {why}." for name, why in self.skipped.items()]
+        reasons = pd.Series([f"`{name}`" for name in self.unswapped], list(self.unswapped.values()), dtype=str)
+        return [f"`{name}` was not probed: it {why}." for name, why in self.skipped.items()] + [
+            f"No swap was tried for {listed(names, _MOST_TOLD)}: {why}."
+            for why, names in reasons.groupby(level=0, sort=False)
+        ]
 
     def plot(self) -> go.Figure:
         best = self._best()[:_MOST_DRAWN]
@@ -139,9 +181,57 @@ class Variables(Evidence):
             "score": [_score(row) for row in best.itertuples()],
             "decodable": best["decodable"].map({True: "yes", False: "no"}),
         }
-        rule = f"Decodable means that the probe removes at least {DECODABLE:.0%} of its best control's error."
+        for column, rows, tell in (
+            ("code", self.shapes, _shape),
+            ("accuracy once erased", self._erased(), _erasure),
+            ("swap", self._swapped(), _swap),
+        ):
+            told = {row.variable: tell(row) for row in rows.itertuples()}
+            shown |= {column: best["variable"].map(told).fillna("")} if told else {}
+        rule = (
+            f"Decodable means that the probe removes at least {DECODABLE:.0%} of its best control's error. "
+            "Erasure is by LEACE, beside a random edit of the same rank; it also removes what is correlated "
+            "with the variable. A swap's score is the share of the answers that it should change which it does."
+        )
+        codes = [
+            Figure(f"code-{number}", code.plot(), code.points, f"The mean activation for each value of `{name}`.")
+            for number, (name, code) in enumerate(self.codes.items())
+            if code.shape != "unstructured"
+        ]
         table = Table("variables", pd.DataFrame(shown), rule)
-        return Figure("probes", self.plot(), self.table, caption), table, *self.lines()
+        return Figure("probes", self.plot(), self.table, caption), table, *codes[:_MOST_TOLD], *self.lines()
+
+
+def _best(table: pd.DataFrame) -> pd.DataFrame:
+    """For each variable: the highest decodable score, at the earliest site among near ties."""
+    merit = table["score"].fillna(-1).round(2) + 2 * table["decodable"]
+    best = table.loc[merit.groupby(table["variable"], sort=False).idxmax()]
+    return best.sort_values("decodable", ascending=False, kind="stable")
+
+
+def _common_values(values: Tensor | None) -> Tensor | None:
+    """A number without the values that are too rare to have a mean, if four or more are left."""
+    if values is None or values.ndim > 2:
+        return None
+    levels, places, counts = values.unique(return_inverse=True, return_counts=True)
+    common = (levels != UNSCORED) & ((counts >= 5) | (not levels.equal(levels.round())))
+    return values.where(common[places], UNSCORED) if common.sum() >= 4 else None
+
+
+def _shape(row: Any) -> str:
+    circles = f"circles (frequencies {listed(row.frequencies)})" if row.frequencies[1:] else "a circle"
+    return {"line": "a line", "circles": circles}.get(row.shape, row.shape)
+
+
+def _erasure(row: Any) -> str:
+    return f"{percent(row.erased)} {_where(row.site)} (random edit: {percent(row.random)})"
+
+
+def _swap(row: Any) -> str:
+    if not row.rank:
+        return f"none found: {row.reason}"
+    doubt = ", though it cannot be told from the answer there" * row.is_answer
+    return f"{_where(row.site)}, position {row.position} (rank {row.rank}, in {percent(row.accuracy)}{doubt})"
 
 
 def _where(site: str) -> str:
