@@ -1,24 +1,28 @@
-"""Pairs of inputs at one site, run again and again with part of the source's activation swapped in."""
+"""Pairs of inputs at one site, run and scored again and again with part of the source swapped in."""
 
 import copy
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
+from probes import intervals
 from probes.causal import resuming
 from probes.causal.interventions import Editor
 from probes.causal.subspaces import shift_within
 from probes.hooks.padding import padding_of, sees_padding
 from probes.hooks.positions import take
-from probes.hooks.running import Feed, batches, default_batch_size, moved
+from probes.hooks.running import IGNORE, Feed, batches, default_batch_size, moved
 from probes.precision import widened
 
 Rows = Int[Tensor, " row"]
-# From the source's activation minus the base's, and the positions that these cover, to what is added.
+# From the source's activation minus the base's, and the positions that it covers, to what is added.
 Step = Callable[[Tensor, slice], Tensor]
+_VALIDATED, _FEW = 256, 80
 
 
 def projection(directions: Float[Tensor, "rank width"]) -> Step:
@@ -26,30 +30,25 @@ def projection(directions: Float[Tensor, "rank width"]) -> Step:
 
 
 class Interchange:
-    """Use it under `evaluating`. Rows are numbered on the CPU.
+    """`own` and `donated` are the base's and the source's activations at the marked `places`, where `filled`.
 
-    `own` and `donated` hold the base's and the source's activations at the marked positions, which are moved
-    to the front; `filled` says which of those places a pair has. `answers` are the model's on both sides,
-    and `margins` their lead over the next class on the base.
+    `answers` are the model's on both, and `margins` their lead on the base. Use it under `evaluating`.
     """
 
-    def __init__(
-        self, editor: Editor, feeds: tuple[Feed, Feed], marks: Bool[Tensor, "pair pos"], batch_size: int | None
-    ) -> None:
+    def __init__(self, editor: Editor, feeds: tuple[Feed, Feed], marks: Tensor, size: int | None) -> None:
         self.editor, self.feed, self.marks, self.site = editor, feeds[0], marks, editor.only_site()
-        model: Any = editor.model
-        self.size = batch_size or default_batch_size(model, self.feed.length)
+        model, self.device, self._marked = editor.model, marks.device, marks.any(0).tolist()
+        self._size = size or default_batch_size(model, self.feed.length)
         places = (~marks).byte().argsort(dim=1, stable=True)[:, : max(1, int(marks.sum(1).max()))]
-        self.filled = marks.gather(1, places)
-        self.places, self.slots = places.where(self.filled, places[:, :1]), (marks.cumsum(1) - 1).clamp(min=0)
-        self._marked = marks.any(0).tolist()
+        self.filled, self._slots = marks.gather(1, places), (marks.cumsum(1) - 1).clamp(min=0)
+        self.places = places.where(self.filled, places[:, :1])
         self._layer = resuming.layer_fed_by(self.site) if resuming.can_resume(model, self.feed) else None
         self._padding = torch.zeros(len(marks), dtype=torch.long)
         if sees_padding(model, self.feed):
             self._padding = padding_of(self.feed).unique(dim=0, return_inverse=True)[1]
         packed, tops, streams = [], [], []
         for feed in feeds:
-            for rows in batches(model, feed, batch_size):
+            for rows in batches(model, feed, size):
                 seen, logits = editor.observe(feed[rows])
                 packed.append(widened(take(seen[self.site].flatten(2), self.places[rows])))
                 tops.append(logits.reshape(len(logits), -1, logits.shape[-1]).topk(2))
@@ -59,24 +58,85 @@ class Interchange:
         self.margins = -widened(torch.cat([top.values for top in tops])[: len(marks)]).diff()[..., 0].cpu()
         self._stream = torch.cat(streams) if streams else None
 
-    def with_sources(self, order: Rows) -> Self:
+    def shuffled(self, order: Rows) -> Self:
+        """Each pair with another's base or source as its source. The sources alone may all have one value."""
         other = copy.copy(self)
-        other.donated = self.donated[moved(order, self.marks.device)]
+        other.donated = torch.cat([self.own, self.donated])[moved(order, self.device)]
         return other
 
     def pieces(self, rows: Rows) -> Iterator[Rows]:
         """Batches, on the device. A model that must run without its padding takes one length at a time."""
         for kind in self._padding[rows].unique():
-            yield from moved(rows[self._padding[rows] == kind], self.marks.device).split(self.size)
+            yield from moved(rows[self._padding[rows] == kind], self.device).split(self._size)
 
     def logits(self, rows: Rows, step: Step) -> Float[Tensor, "row out classes"]:
-        """For one of `pieces`."""
-        feed, theirs = self.feed[rows], take(self.donated[rows], self.slots[rows])
+        feed, theirs = self.feed[rows], take(self.donated[rows], self._slots[rows])
         region = self.marks[rows][(..., *[None] * (self.editor.examples[self.site].ndim - 2))]
         swap = shift_within(region, lambda x, at: step(theirs[:, at] - x, at))
-        if self._stream is not None:
+        if self._stream is None:
+            changes = {self.site: lambda x, at: swap(x, at) if any(self._marked[at]) else x}
+            logits = self.editor.run(feed, changes)
+        else:
             stream = swap(self._stream[rows], slice(None)).to(self._stream.dtype)
             logits = self.editor.model(stream, feed.mask, start_at_layer=self._layer)
-        else:
-            logits = self.editor.run(feed, {self.site: lambda x, at: swap(x, at) if any(self._marked[at]) else x})
         return widened(logits.reshape(len(rows), -1, logits.shape[-1]))
+
+    def reach(self, scored: Bool[Tensor, "pair out"]) -> Tensor:
+        """Not the pairs with nothing to swap, nor, in a causal model, the answers before the swap."""
+        marks = self.marks.cpu()
+        some, earlier = marks.any(1, keepdim=True), marks.cumsum(1) == 0
+        if not self.editor.aligned[self.site] or marks.shape != scored.shape:
+            return some
+        asked = earlier & scored & some
+        rows = next(self.pieces(asked.sum(1).argsort(descending=True, stable=True)[:8]))
+        moves = self.logits(rows, lambda gap, _: 0 * gap) != self.logits(rows, lambda gap, _: gap)
+        return some if (moves.any(-1).cpu() & asked[rows.cpu()]).any() else ~earlier
+
+
+class Goal:
+    """Which answers a swap should change and which it should keep, and the three parts of the pairs."""
+
+    def __init__(self, targets: Tensor, before: Tensor, seed: int, device: torch.device) -> None:
+        n, scored, self.targets = len(targets), targets != IGNORE, targets
+        self.changes, self.stays = scored & (targets != before), scored & (targets == before)
+        rows = torch.randperm(n, generator=torch.Generator().manual_seed(seed))
+        rows = rows[scored.any(1)[rows]]
+        self.shuffle = torch.arange(n).index_copy(0, rows, rows.roll(1) + torch.arange(len(rows)) // 4 % 2 * n)
+        # Dealt in turn, so that each part has its share of the pairs that should change.
+        turn = self.changes.any(1)[rows].byte().argsort(stable=True).argsort() % 4
+        self.test, self.validation = rows[turn == 0], rows[turn == 1][:_VALIDATED]
+        self.train = torch.cat([rows[turn > 1], rows[turn == 1][_VALIDATED:]])
+        # The two kinds of answer weigh the same, unless there are too few that stay to learn from.
+        weights = self.changes / self.changes.sum() + self.stays / max(self.stays.sum(), self.changes.sum() / 4)
+        self._targets, self._weights = moved(targets, device), moved(weights * len(rows), device)
+
+    def loss(self, logits: Tensor, rows: Rows) -> Tensor:
+        losses = cross_entropy(logits.flatten(0, 1), self._targets[rows].flatten(), reduction="none")
+        return (losses * self._weights[rows].flatten()).sum()
+
+    def scores(self, pairs: Interchange, rows: Rows, directions: Tensor | None) -> dict[str, Any]:
+        """Of a swap, or without `directions` of the whole site's. `score` is the lower of `accuracy` and `kept`.
+
+        `least` is the low end of its interval, and `margin` the target's lead as a share of an intact answer's.
+        """
+        step = (lambda gap, _: gap) if directions is None else projection(moved(directions, pairs.device))
+        given, leads = torch.full_like(self._targets, IGNORE), pairs.own.new_zeros(self.targets.shape)
+        loss = pairs.own.new_zeros(())
+        for piece in pairs.pieces(rows):
+            logits, wanted = pairs.logits(piece, step), self._targets[piece].clamp(min=0)[..., None]
+            given[piece], loss = logits.argmax(-1), loss + self.loss(logits, piece)
+            leads[piece] = logits.gather(2, wanted)[..., 0] - logits.scatter(2, wanted, -math.inf).amax(2)
+        if loss.isnan():
+            raise ValueError("the model's output holds NaN")
+        given, changes = given.cpu()[rows], self.changes[rows]
+        moves, keeps = (
+            intervals.proportion((kind & (given == self.targets[rows])).sum(1).numpy(), kind.sum(1).numpy())
+            for kind in (changes, self.stays[rows])
+        )
+        worse = keeps if self.stays.any(1).sum() >= _FEW and keeps.value < moves.value else moves
+        margin = leads.cpu()[rows][changes].mean() / pairs.margins[rows][changes].mean()
+        return dict(zip(("accuracy", "low", "high"), moves, strict=True)) | {
+            "kept": keeps.value, "score": worse.value, "least": worse.low, "loss": float(loss) / len(rows),
+            "margin": float(margin.nan_to_num(0).clamp(0, 1)),
+            "stirred": float((given != pairs.answers[0][rows])[changes].double().mean()),
+        }  # fmt: skip

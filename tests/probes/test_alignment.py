@@ -108,7 +108,7 @@ def test_the_answers_before_a_swap_in_a_causal_model_are_not_scored(copier, copy
     assert (found.rank, found.accuracy) == (3, 1)
     figure = found.plot()
     assert figure.layout.title.text.replace("<br>", " ") == found.summary()
-    assert list(figure.data[0].x[:3]) == ["rank 1", "rank 2", "rank 3"]
+    assert list(figure.data[0].x[1:4]) == ["rank 1", "rank 2", "rank 3"]
 
 
 class Flips(nn.Module):

@@ -90,7 +90,7 @@ def test_a_pair_with_padding_at_the_position_is_not_scored():
 def test_what_has_no_counterfactual_is_refused(task, variable, undefined):
     base, source = sides(task)
     for cause, arguments in {
-        undefined: (source, undefined, 3),
+        f"only `{variable}`": (source, undefined, 3),
         "same shape": (source[:5], variable, 3),
         "position 20 is outside": (source, variable, 20),
     }.items():

@@ -120,7 +120,7 @@ class Simulation(Task):
     def counterfactual(self, base: Batch, source: Batch, variable: str, position: int) -> Sequences:
         """For `state` or `element`: the automaton takes the source's state there, and reads the base on."""
         if variable not in ("state", "element"):
-            raise InputError(f"only `state` and `element` decide the later answers, and {variable!r} does not")
+            raise InputError("only `state` and `element` decide an automaton's later answers")
         real = paired_at(base, source, position)
         since = torch.arange(base.tokens.shape[1], device=real.device) - position % base.tokens.shape[1]
         symbols = base.tokens.where(since > 0, source.tokens)[:, :: self.stride]

@@ -92,7 +92,7 @@ class Counting(Task):
     ) -> Int[Tensor, "batch out"]:
         """With the source's `count`, a region counts on from that. With its `region`, a 1 is counted there."""
         if variable not in ("count", "region"):
-            raise InputError(f"only `count` and `region` can be swapped at one token, and not {variable!r}")
+            raise InputError("only `count` and `region` can be swapped at one token")
         real, tokens = paired_at(base, source, position), _unpadded(base.tokens, base.mask)
         ours, theirs = (
             {name: x[:, position, None] for name, x in self.annotate(side).items()} for side in (base, source)

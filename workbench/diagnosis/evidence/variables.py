@@ -97,12 +97,16 @@ class Variables(Evidence):
                 vectors = subject.capture(batch, site, store=False)[site][:, first:]
                 code = codes[row.variable] = probes.code_geometry(vectors, values, mask=values != UNSCORED)
                 shapes.append((row.variable, row.site, code.shape, list(code.frequencies), code.explained))
+        twins = _twins(classes)
+        distinct = [name for name in classes | numbers if name not in twins]
+        swaps, unswapped = swap_variables(subject, distinct if results["accuracy"].beats_guessing else [])
         return cls(
             table,
             skipped,
             pd.DataFrame(shapes, columns=["variable", "site", "shape", "frequencies", "explained"]),
-            erase_variables(subject, batch, {"accuracy": classes, "r2": numbers}, table),
-            *swap_variables(subject, list(classes | numbers)),
+            erase_variables(subject, batch, {"accuracy": classes, "r2": numbers}, table[table["variable"].isin(distinct)]),
+            swaps,
+            unswapped | {name: f"it is `{first}` under another name" for name, first in twins.items()},
             codes,
         )
 
@@ -207,6 +211,15 @@ def _best(table: pd.DataFrame) -> pd.DataFrame:
     merit = table["score"].fillna(-1).round(2) + 2 * table["decodable"]
     best = table.loc[merit.groupby(table["variable"], sort=False).idxmax()]
     return best.sort_values("decodable", ascending=False, kind="stable")
+
+
+def _twins(classes: dict[str, Tensor]) -> dict[str, str]:
+    """The variables that only renumber an earlier one, each with that one."""
+    firsts: dict[bytes | str, str] = {}
+    for name, values in classes.items():
+        _, first, codes = np.unique(values.numpy(), return_index=True, return_inverse=True)
+        firsts[name] = firsts.setdefault(first[codes].tobytes(), name)
+    return {name: firsts[name] for name in classes if firsts[name] != name}
 
 
 def _common_values(values: Tensor | None) -> Tensor | None:
