@@ -118,7 +118,9 @@ def find_subspace(
     table = pd.DataFrame(rows, columns=_COLUMNS)
     if isinstance(found, str):
         return Subspace(torch.zeros(0, width), 0, 0.0, math.nan, table, is_answer, found)
-    return Subspace(*(found[key] for key in ("directions", "rank", "accuracy", "kept")), table, is_answer, None)
+    return Subspace(
+        *(found[key] for key in ("directions", "rank", "accuracy", "kept")), table, is_answer, None
+    )
 
 
 def _search(
@@ -133,9 +135,13 @@ def _search(
         return rows[-1]
 
     def control(condition: str, on: Interchange) -> float:
-        return scored(condition, on, Learner(on, goal, learner.seed).fit(found["rank"], chosen.steps))["score"]
+        return scored(condition, on, Learner(on, goal, learner.seed).fit(found["rank"], chosen.steps))[
+            "score"
+        ]
 
-    rows.append({"condition": "whole site", "rank": pairs.own.shape[2], **goal.scores(pairs, goal.test, None)})
+    rows.append(
+        {"condition": "whole site", "rank": pairs.own.shape[2], **goal.scores(pairs, goal.test, None)}
+    )
     if (stirred := rows[0]["stirred"]) < _DOES_NOTHING:
         return f"patching the whole site changes only {stirred:.0%} of the answers that should change"
     fits, chosen = learner.search(rank, steps)
@@ -156,7 +162,9 @@ def _require_differences(pairs: Interchange, targets: Tensor, before: Tensor) ->
     ours, theirs = (answers[targets != IGNORE] for answers in pairs.answers)
     # An untrained model may give one answer to everything, which is no fault of the pairs.
     if ours.equal(theirs) and (len(ours.unique()) > 1 or pairs.own.equal(pairs.donated)):
-        raise ValueError("the model gives the same answers on base and source; choose pairs where they differ")
+        raise ValueError(
+            "the model gives the same answers on base and source; choose pairs where they differ"
+        )
     if (n := int(((targets != before) & (targets != IGNORE)).any(1).sum())) < LEAST_PAIRS:
         raise ValueError(
             f"the targets differ from the answers on base in only {n} pairs, and {LEAST_PAIRS} are needed; "

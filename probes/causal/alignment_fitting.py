@@ -44,7 +44,9 @@ class Learner:
         with torch.enable_grad():
             loss = self.goal.loss(self.pairs.logits(rows, step), rows)
         if not loss.requires_grad:
-            raise ValueError("no gradient reaches the site: the model's forward must not use no_grad or detach")
+            raise ValueError(
+                "no gradient reaches the site: the model's forward must not use no_grad or detach"
+            )
         return torch.autograd.grad(loss, leaf, materialize_grads=True)[0]
 
     def _checked(self, directions: Tensor, rows: Rows) -> Fit:
@@ -86,7 +88,9 @@ class Learner:
         free, lowest = torch.eye(rank, len(axes), requires_grad=True), best.loss
         optimiser = torch.optim.Adam([free], _RATE, betas=(0.8, 0.95))
         while rank < len(axes) and stale < _PATIENCE and done < _MOST_STEPS:
-            if best.reaches(_PERFECT) and self._checked(best.directions, goal.train[:_SURVEYED]).reaches(_PERFECT):
+            if best.reaches(_PERFECT) and self._checked(best.directions, goal.train[:_SURVEYED]).reaches(
+                _PERFECT
+            ):
                 break
             if done + _ROUND > steps:
                 self.cut_short = True
@@ -114,7 +118,7 @@ class Learner:
         while rank not in fits:
             fits[rank] = self.fit(rank, steps - sum(fit.steps for fit in fits.values()))
             tried, top = sorted(fits), max(fit.score for fit in fits.values())
-            enough = top - max(_CLOSE, math.sqrt(top * (1 - top) / n_pairs))
+            enough = top - max(_CLOSE, 2 * math.sqrt(top * (1 - top) / n_pairs))
             widest = max(fit.margin for fit in fits.values() if fit.score >= enough)
             best = next(k for k in tried if fits[k].reaches(enough, widest))
             below = max((k for k in tried if k < best), default=0)

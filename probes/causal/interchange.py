@@ -101,13 +101,17 @@ class Goal:
         self.changes, self.stays = scored & (targets != before), scored & (targets == before)
         rows = torch.randperm(n, generator=torch.Generator().manual_seed(seed))
         rows = rows[scored.any(1)[rows]]
-        self.shuffle = torch.arange(n).index_copy(0, rows, rows.roll(1) + torch.arange(len(rows)) // 4 % 2 * n)
+        self.shuffle = torch.arange(n).index_copy(
+            0, rows, rows.roll(1) + torch.arange(len(rows)) // 4 % 2 * n
+        )
         # Dealt in turn, so that each part has its share of the pairs that should change.
         turn = self.changes.any(1)[rows].byte().argsort(stable=True).argsort() % 4
         self.test, self.validation = rows[turn == 0], rows[turn == 1][:_VALIDATED]
         self.train = torch.cat([rows[turn > 1], rows[turn == 1][_VALIDATED:]])
         # The two kinds of answer weigh the same, unless there are too few that stay to learn from.
-        weights = self.changes / self.changes.sum() + self.stays / max(self.stays.sum(), self.changes.sum() / 4)
+        weights = self.changes / self.changes.sum() + self.stays / max(
+            self.stays.sum(), self.changes.sum() / 4
+        )
         self._targets, self._weights = moved(targets, device), moved(weights * len(rows), device)
 
     def loss(self, logits: Tensor, rows: Rows) -> Tensor:

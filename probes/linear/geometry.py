@@ -40,7 +40,10 @@ class CodeGeometry(Result):
     points: pd.DataFrame = field(repr=False)
 
     def summary(self) -> str:
-        values, share = f"The {self.points['value'].nunique()} values", f"{self.explained:.0%} of their variance"
+        values, share = (
+            f"The {self.points['value'].nunique()} values",
+            f"{self.explained:.0%} of their variance",
+        )
         if self.shape == "unstructured":
             return f"{values} fit neither a line nor circles clearly better than a random code does"
         if self.shape == "line":
@@ -60,7 +63,10 @@ class CodeGeometry(Result):
         figure.update_xaxes(title_text="frequency", dtick=1 if len(self.table) < 9 else None, row=1, col=1)
         figure.update_yaxes(title_text="share of variance (dashed: even)", tickformat=".0%", row=1, col=1)
         for number, (_, points) in enumerate(planes, 1):
-            at, names = {"row": number // columns + 1, "col": number % columns + 1}, points["value"].map("{:g}".format)
+            at, names = (
+                {"row": number // columns + 1, "col": number % columns + 1},
+                points["value"].map("{:g}".format),
+            )
             figure.add_scatter(
                 x=points["x"], y=points["y"], text=names, mode="markers" + "+text" * (len(points) <= 24),
                 marker={"color": points["value"], "coloraxis": "coloraxis", "size": 7}, textposition="top center", **at,
@@ -72,7 +78,11 @@ class CodeGeometry(Result):
 
 
 def code_geometry(
-    vectors: Float[Tensor, "sequence ..."], values: Tensor, *, period: float | None = None, mask: Tensor | None = None
+    vectors: Float[Tensor, "sequence ..."],
+    values: Tensor,
+    *,
+    period: float | None = None,
+    mask: Tensor | None = None,
 ) -> CodeGeometry:
     """Say whether the mean vectors of a number's values lie on a line, on circles, or on neither.
 
@@ -89,7 +99,10 @@ def code_geometry(
     angles = 2 * math.pi / period * frequencies[:, None] * (levels - levels[0])
     waves, ramp = _basis(torch.stack([angles.cos(), angles.sin()], 2)), _basis(levels[None, :, None])
 
-    scales, generator = normalize(torch.linalg.svdvals(code)[:16], dim=0).float(), torch.Generator().manual_seed(0)
+    scales, generator = (
+        normalize(torch.linalg.svdvals(code)[:16], dim=0).float(),
+        torch.Generator().manual_seed(0),
+    )
     on_lines, on_circles = [], []
     for _ in range(_RANDOM_CODES // 50):
         random = torch.randn(50, len(levels), len(scales), generator=generator) * scales
@@ -108,8 +121,17 @@ def code_geometry(
         return CodeGeometry("line", (), period, line, table, _points(levels, code, planes))
     if circles >= _ENOUGH:
         planes = {f"frequency {n + 1}": waves[n].T @ code for n in chosen}
-        return CodeGeometry("circles", tuple(n + 1 for n in chosen), period, circles, table, _points(levels, code, planes))
-    return CodeGeometry("unstructured", (), period, 0.0, table, _points(levels, code, {"first two principal components": code}))
+        return CodeGeometry(
+            "circles", tuple(n + 1 for n in chosen), period, circles, table, _points(levels, code, planes)
+        )
+    return CodeGeometry(
+        "unstructured",
+        (),
+        period,
+        0.0,
+        table,
+        _points(levels, code, {"first two principal components": code}),
+    )
 
 
 def _means(vectors: Tensor, values: Tensor, mask: Tensor | None) -> tuple[Float[Tensor, " value"], Code]:
@@ -146,7 +168,9 @@ def _basis(shapes: Float[Tensor, "shape value wave"]) -> Float[Tensor, "shape va
     return columns * (sizes > 1e-6)[:, None]
 
 
-def _products(bases: Float[Tensor, "shape value wave"], codes: Tensor) -> Float[Tensor, "code shape wave wave"]:
+def _products(
+    bases: Float[Tensor, "shape value wave"], codes: Tensor
+) -> Float[Tensor, "code shape wave wave"]:
     parts = torch.einsum("svw,cvf->cswf", bases.to(codes), normalize(codes, dim=(1, 2)))
     return parts @ parts.mT
 
@@ -176,7 +200,9 @@ def _circles(spectrum: Tensor, round_shares: Tensor, by_chance: Tensor) -> list[
 def _points(levels: Tensor, code: Code, planes: dict[str, Tensor]) -> pd.DataFrame:
     parts = []
     for name, spanning in planes.items():
-        axes = spanning if name.startswith("along") else torch.linalg.svd(spanning, full_matrices=False)[2][:2]
+        axes = (
+            spanning if name.startswith("along") else torch.linalg.svd(spanning, full_matrices=False)[2][:2]
+        )
         x, y = (code @ axes.T).T.numpy()
         parts.append(pd.DataFrame({"plane": name, "value": levels.numpy(), "x": x, "y": y}))
     return pd.concat(parts, ignore_index=True)

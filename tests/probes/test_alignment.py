@@ -31,7 +31,9 @@ class Planted(nn.Module):
         self.dormant = dormant
 
     def forward(self, tokens):
-        x = self.site(sum(table[column] for table, column in zip(self.tables, tokens.T, strict=True))[:, None])
+        x = self.site(
+            sum(table[column] for table, column in zip(self.tables, tokens.T, strict=True))[:, None]
+        )
         variable, other = (x[:, 0] @ read for read in self.read)
         if self.dormant:
             variable = variable + F.one_hot(tokens[:, 0], len(self.own))
@@ -56,7 +58,9 @@ def test_a_planted_variable_is_found_at_its_rank_beside_a_louder_copy(values, bl
     found = search(model, base, source, targets)
     # One-hot values differ in one dimension fewer than their number.
     assert (found.rank, found.accuracy, found.kept, found.is_answer) == (values - 1, 1, 1, False)
-    torch.testing.assert_close(found.directions @ found.directions.T, torch.eye(values - 1), atol=1e-4, rtol=0)
+    torch.testing.assert_close(
+        found.directions @ found.directions.T, torch.eye(values - 1), atol=1e-4, rtol=0
+    )
     assert (found.directions @ model.own.T).square().sum(1).min() > 0.9
     assert probes.swap_subspace(model, source, base, "site", found.directions, (base[:, 0] + source[:, 1]) % 7)["edited"] == 1  # fmt: skip
     assert set(found.table["condition"]) == {"learned", "whole site", "shuffled variable", "untrained model"}
@@ -96,7 +100,9 @@ def test_a_variable_that_is_the_answer_is_said_to_be():
 
 def test_a_site_that_changes_no_answer_is_not_searched(copier, copy_task):
     base, source = copy_task
-    found = probes.find_subspace(copier, base, source, "blocks.0.hook_resid_pre", source[:, :1].expand(-1, 16), 5)
+    found = probes.find_subspace(
+        copier, base, source, "blocks.0.hook_resid_pre", source[:, :1].expand(-1, 16), 5
+    )
     assert found.rank == 0
     assert "whole site changes only 0%" in found.reason
 

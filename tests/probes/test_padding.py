@@ -133,6 +133,17 @@ def decomposed(c):
     return [x[c.real] for x in (parts.contributions, parts.bypass, parts.remainder)]
 
 
+def aligned(c):
+    """On copies of the sequences, since a search needs many pairs."""
+    tokens, source = (x.repeat(12, 1) for x in (c.tokens, c.source))
+    mask = None if c.mask is None else c.mask.repeat(12, 1)
+    size = c.options["batch_size"] and 30 * c.options["batch_size"]
+    found = probes.find_subspace(
+        c.model, tokens, source, c.site, source, rank=1, mask=mask, steps=10, batch_size=size
+    )
+    return numbers(found.table)
+
+
 # These give something for each token or sequence, so they are also tried on unequal lengths.
 BY_SEQUENCE = {
     "capture": lambda c: probes.capture(c.model, c.tokens, c.site, store=False, **c.options)[c.site][c.real],
@@ -155,6 +166,7 @@ POOLED = {
         probes.describe_neurons(c.model, c.tokens, c.site, **c.options).table.sort_values("neuron")
     ),
     "erase": lambda c: scores(probes.erase(c.model, c.tokens, c.site, c.tokens % 2, **c.scored)),
+    "find_subspace": aligned,
     "ov_table": lambda c: probes.ov_table(c.model, c.tokens, c.pattern, **c.options).values,
     "qk_table": lambda c: probes.qk_table(c.model, c.tokens, c.pattern, **c.options).values,
     "role_attention": lambda c: numbers(probes.role_attention(c.model, c.tokens, **c.options).table),

@@ -26,7 +26,11 @@ def erase_variables(
     each = min(_MOST_SITES, _MOST_TESTS // (present["variable"].nunique() or 1) or 1)
     tests = ranked.drop_duplicates(["variable", "site"]).groupby("variable").head(each).sort_index()
     n = min(len(batch), subject.rows(0.15, 2 * subject.width * (len(tests) or 1), least=64, most=1024))
-    rows, sites, found = torch.linspace(0, len(batch) - 1, n).round().long(), dict(subject.anatomy.streams), []
+    rows, sites, found = (
+        torch.linspace(0, len(batch) - 1, n).round().long(),
+        dict(subject.anatomy.streams),
+        [],
+    )
     for test in tests.itertuples():
         # A rare variable may be constant on the half that the eraser is fitted to.
         with suppress(ValueError):

@@ -18,7 +18,7 @@ from workbench.task import UNSCORED, Batch, Task
 _FIELDS = ["rank", "accuracy", "kept", "is_answer", "reason"]
 _STREAM, _MOST_POSITIONS, _SCREENED, _MOVES = 107, 8, 48, 0.25
 # The budget is in passes over 64 pairs. A search takes some for every 64 pairs, and some for every step.
-_SHARE, _TO_START, _A_STEP = 0.6, 10, 3.5
+_SHARE, _TO_START, _A_STEP = 0.8, 10, 3.5
 
 
 def swap_variables(subject: Subject, names: list[str]) -> tuple[pd.DataFrame, dict[str, str]]:
@@ -83,7 +83,11 @@ class _Pairs:
             given = None
         if given is None:
             raise Unsupported("`counterfactual` has no rule for it")
-        if not torch.is_tensor(given) or given.is_floating_point() or given.squeeze().shape != old.squeeze().shape:
+        if (
+            not torch.is_tensor(given)
+            or given.is_floating_point()
+            or given.squeeze().shape != old.squeeze().shape
+        ):
             raise Unsupported(f"`counterfactual` must give a tensor of classes, of shape {list(old.shape)}")
         return given.long().view_as(old).where(old != UNSCORED, UNSCORED)
 
@@ -96,19 +100,28 @@ class _Pairs:
         known = known if base.mask is None else known & base.mask.bool()
         columns = (known.sum(0) >= known.sum(0).max() / 2).nonzero()[:, 0].tolist()
         if len(columns) > _MOST_POSITIONS:
-            picked = [len(columns) * part // 4 for part in (1, 2, 3)] if per_token else range(-_MOST_POSITIONS, 0)
+            picked = (
+                [len(columns) * part // 4 for part in (1, 2, 3)] if per_token else range(-_MOST_POSITIONS, 0)
+            )
             columns = [columns[number] for number in picked]
         for position in columns:
             targets, unswapped = (self._targets(side, name, position) for side in (self.source, base))
             if ((unswapped != base.targets) & (unswapped != UNSCORED)).any():
                 raise Unsupported("`counterfactual` changes the answers even when the source is the base")
             live = ((targets != base.targets) & (targets != UNSCORED)).any(0)
-            is_answer, at = targets[:, live].equal(self.source.targets[:, live]), position + self.subject.offset
+            is_answer, at = (
+                targets[:, live].equal(self.source.targets[:, live]),
+                position + self.subject.offset,
+            )
             targets = _for_the_layers(self.subject, replace(base, targets=targets)).targets
             changes, rows = (targets != self.inside[0].targets) & (targets != UNSCORED), known[:, position]
-            for label, site in self.sites.items() if changes.view(len(base), -1).any(1).sum() >= LEAST_PAIRS else ():
+            for label, site in (
+                self.sites.items() if changes.view(len(base), -1).any(1).sum() >= LEAST_PAIRS else ()
+            ):
                 if (moves := float(self.stirred(site, at)[changes[self.few]].double().mean())) >= _MOVES:
-                    seen = self.subject.capture(base[rows], site, positions=slice(at, at + 1), store=False)[site]
+                    seen = self.subject.capture(base[rows], site, positions=slice(at, at + 1), store=False)[
+                        site
+                    ]
                     probe = probes.linear_probe(seen, values[rows, position, None], shuffled=False)
                     found.append((probe.score + moves / 5 - is_answer, label, position, targets))
         ranked = sorted(found, key=lambda place: -place[0])

@@ -1,5 +1,6 @@
 """The task's variables: where a probe reads each, in what code, and whether erasing and swapping it matter."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Self
@@ -16,6 +17,7 @@ from probes import theme
 from probes.linear.results import CONTROLS
 from probes.result import error_bars
 from workbench.diagnosis.erasing import erase_variables
+from workbench.diagnosis.evidence.components import MATTERS
 from workbench.diagnosis.gathering import Evidence, Items, Results
 from workbench.diagnosis.scoring import without_repeats
 from workbench.diagnosis.swapping import swap_variables
@@ -104,9 +106,11 @@ class Variables(Evidence):
             table,
             skipped,
             pd.DataFrame(shapes, columns=["variable", "site", "shape", "frequencies", "explained"]),
-            erase_variables(subject, batch, {"accuracy": classes, "r2": numbers}, table[table["variable"].isin(distinct)]),
+            erase_variables(
+                subject, batch, {"accuracy": classes, "r2": numbers}, table[table["variable"].isin(distinct)]
+            ),
             swaps,
-            unswapped | {name: f"it is `{first}` under another name" for name, first in twins.items()},
+            unswapped | {name: f"`{first}` is the same variable" for name, first in twins.items()},
             codes,
         )
 
@@ -115,32 +119,46 @@ class Variables(Evidence):
 
     def _erased(self) -> pd.DataFrame:
         """For each variable, the erasure that hurts the most."""
-        return self.erasures.sort_values(["hurts", "erased"], ascending=[False, True]).drop_duplicates("variable")
+        return self.erasures.sort_values(["hurts", "erased"], ascending=[False, True]).drop_duplicates(
+            "variable"
+        )
 
     def _swapped(self) -> pd.DataFrame:
         """For each variable, a swap that works if one does; chosen on other pairs than it is scored on."""
-        merit = self.swaps["validation"].fillna(0) + 4 * (self.swaps["rank"] > 0) - 2 * self.swaps["is_answer"]
+        merit = (
+            self.swaps["validation"].fillna(0) + 4 * (self.swaps["rank"] > 0) - 2 * self.swaps["is_answer"]
+        )
         return self.swaps.loc[merit.groupby(self.swaps["variable"], sort=False).idxmax()]
 
     def summary(self) -> str:
         best, erased, swapped = self._best(), self._erased(), self._swapped()
-        read, hurt = best[best["decodable"]].itertuples(), erased[erased["hurts"]].itertuples()
-        shapes = self.shapes[self.shapes["shape"] != "unstructured"].itertuples()
+        harmless = erased["erased"] > erased["intact"] - MATTERS
+
+        def each(rows: pd.DataFrame, tell: Callable[[Any], str] = lambda _: "") -> list[str]:
+            return [f"`{row.variable}` {tell(row)}".strip() for row in rows.itertuples()]
+
         sentences = {
-            "A linear probe reads {}.": [f"`{x.variable}` {_where(x.site)} ({_score(x)})" for x in read],
-            "No probe clearly beats its controls on {}.": [f"`{x}`" for x in best["variable"][~best["decodable"]]],
-            "The values of {}.": [f"`{x.variable}` lie on {_shape(x)}" for x in shapes],
-            "Accuracy falls {}.": [f"to {percent(x.erased)} with `{x.variable}` erased {_where(x.site)}" for x in hurt],
-            "Erasing {} hurts no more than a random edit.": [f"`{x}`" for x in erased["variable"][~erased["hurts"]]],
-            "Another input's value can be swapped in for {}.": [
-                f"`{x.variable}` {_swap(x)}" for x in swapped[swapped["rank"] > 0].itertuples()
-            ],
-            "No swap at one position was found for {}.": [f"`{x}`" for x in swapped["variable"][swapped["rank"] == 0]],
+            "A linear probe reads {}.": each(
+                best[best["decodable"]], lambda x: f"{_where(x.site)} ({_score(x)})"
+            ),
+            "No probe clearly beats its controls on {}.": each(best[~best["decodable"]]),
+            "The values of {}.": each(
+                self.shapes.query("shape != 'unstructured'"), lambda x: f"lie on {_shape(x)}"
+            ),
+            "Erasing {}.": each(
+                erased[erased["hurts"]], lambda x: f"{_where(x.site)} leaves {percent(x.erased)} right"
+            ),
+            "Erasing {} costs under two points.": each(erased[harmless]),
+            "Erasing {} cannot be told from a random edit.": each(erased[~harmless & ~erased["hurts"]]),
+            "Another input's value can be swapped in for {}.": each(swapped[swapped["rank"] > 0], _swap),
+            "At the places tried, no swap was found for {}.": each(swapped[swapped["rank"] == 0]),
         }
         return " ".join(text.format(listed(items, _MOST_TOLD)) for text, items in sentences.items() if items)
 
     def lines(self) -> list[str]:
-        reasons = pd.Series([f"`{name}`" for name in self.unswapped], list(self.unswapped.values()), dtype=str)
+        reasons = pd.Series(
+            [f"`{name}`" for name in self.unswapped], list(self.unswapped.values()), dtype=str
+        )
         return [f"`{name}` was not probed: it {why}." for name, why in self.skipped.items()] + [
             f"No swap was tried for {listed(names, _MOST_TOLD)}: {why}."
             for why, names in reasons.groupby(level=0, sort=False)
@@ -198,7 +216,9 @@ class Variables(Evidence):
             "with the variable. A swap's score is the share of the answers that it should change which it does."
         )
         codes = [
-            Figure(f"code-{number}", code.plot(), code.points, f"The mean activation for each value of `{name}`.")
+            Figure(
+                f"code-{number}", code.plot(), code.points, f"The mean activation for each value of `{name}`."
+            )
             for number, (name, code) in enumerate(self.codes.items())
             if code.shape != "unstructured"
         ]
