@@ -1,8 +1,8 @@
 """`python -m benchmarks.alignment`: `find_subspace` beside pyvene, on two variables of two-digit addition.
 
 pyvene is no dependency of ours: `pip install pyvene` first. It is timed with hindsight: at the best of three
-learning rates, and for just the steps that it needs to reach our accuracy. `find_subspace` cannot be run without
-its controls, so pyvene is timed both with the same two controls and without.
+learning rates, and for just the steps that it needs to reach our accuracy. `find_subspace` always runs its
+controls, so pyvene is timed both with the same two controls and without.
 """
 
 import statistics
@@ -124,13 +124,10 @@ def compared(
         ):
             with_pyvene(one, sources, *settings)
 
-    own, bare, whole = map(
-        seconds, (partial(ours, at), partial(with_pyvene, model, source, *settings), with_controls)
-    )
-    return (
-        f"{accuracy:.1%} | {own:.2f} | {needed[rate]} | {whole / own:.1f}× | {bare / own:.1f}×",
-        whole / own,
-    )
+    own, whole = seconds(partial(ours, at)), seconds(with_controls)
+    bare = seconds(partial(with_pyvene, model, source, *settings))
+    cells = f"{accuracy:.1%} | {own:.2f} | {needed[rate]} | {whole / own:.1f}× | {bare / own:.1f}×"
+    return cells, whole / own
 
 
 def main() -> int:

@@ -58,11 +58,11 @@ class Subspace(Result):
         x = table["condition"].where(table["condition"] != "learned", "rank " + table["rank"].astype(str))
         colours = table["condition"].map(_COLOURS).fillna(theme.BLUE)
         bars = error_bars(table, "accuracy") | {"color": theme.GREY}
-        figure.add_bar(x=x, y=table["accuracy"], error_y=bars, marker_color=colours, name="should change")
+        figure.add_bar(x=x, y=table["accuracy"], error_y=bars, marker_color=colours, showlegend=False)
         ring = {"symbol": "diamond", "size": 10, "color": "white", "line": {"color": theme.INK, "width": 1.5}}
-        figure.add_scatter(x=x, y=table["kept"], mode="markers", marker=ring, name="should stay")
-        figure.update_yaxes(tickformat=".0%", range=[0, 1.05])
-        return theme.style(figure, self.summary(), "swap", "held-out answers that match the target")
+        figure.add_scatter(x=x, y=table["kept"], mode="markers", marker=ring, name="other answers<br>kept")
+        figure.update_layout(showlegend=True, yaxis={"tickformat": ".0%", "range": [0, 1.05]})
+        return theme.style(figure, self.summary(), "swap", "answers moved to the target")
 
 
 def find_subspace(
@@ -118,9 +118,8 @@ def find_subspace(
     table = pd.DataFrame(rows, columns=_COLUMNS)
     if isinstance(found, str):
         return Subspace(torch.zeros(0, width), 0, 0.0, math.nan, table, is_answer, found)
-    return Subspace(
-        *(found[key] for key in ("directions", "rank", "accuracy", "kept")), table, is_answer, None
-    )
+    scores = found["rank"], found["accuracy"], found["kept"]
+    return Subspace(found["directions"], *scores, table, is_answer, None)
 
 
 def _search(
@@ -135,13 +134,10 @@ def _search(
         return rows[-1]
 
     def control(condition: str, on: Interchange) -> float:
-        return scored(condition, on, Learner(on, goal, learner.seed).fit(found["rank"], chosen.steps))[
-            "score"
-        ]
+        fit = Learner(on, goal, learner.seed).fit(found["rank"], chosen.steps)
+        return scored(condition, on, fit)["score"]
 
-    rows.append(
-        {"condition": "whole site", "rank": pairs.own.shape[2], **goal.scores(pairs, goal.test, None)}
-    )
+    rows.append(goal.scores(pairs, goal.test, None) | {"condition": "whole site", "rank": pairs.width})
     if (stirred := rows[0]["stirred"]) < _DOES_NOTHING:
         return f"patching the whole site changes only {stirred:.0%} of the answers that should change"
     fits, chosen = learner.search(rank, steps)
@@ -162,9 +158,7 @@ def _require_differences(pairs: Interchange, targets: Tensor, before: Tensor) ->
     ours, theirs = (answers[targets != IGNORE] for answers in pairs.answers)
     # An untrained model may give one answer to everything, which is no fault of the pairs.
     if ours.equal(theirs) and (len(ours.unique()) > 1 or pairs.own.equal(pairs.donated)):
-        raise ValueError(
-            "the model gives the same answers on base and source; choose pairs where they differ"
-        )
+        raise ValueError("the model gives the same answers on base and source; choose pairs that differ")
     if (n := int(((targets != before) & (targets != IGNORE)).any(1).sum())) < LEAST_PAIRS:
         raise ValueError(
             f"the targets differ from the answers on base in only {n} pairs, and {LEAST_PAIRS} are needed; "

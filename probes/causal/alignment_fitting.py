@@ -29,7 +29,7 @@ class Fit:
     steps: int = 0
 
     def reaches(self, score: float, margin: float = 1) -> bool:
-        """Swapping most of a variable may tip every answer, and only the margin shows that some is missing."""
+        """Swapping most of a variable may tip every answer; only the margin shows what is missing."""
         return self.score >= score and self.margin >= margin - _SLIMMER
 
 
@@ -64,8 +64,8 @@ class Learner:
         pairs, slopes, gaps = self.pairs, [], []
         # A saturated softmax hides a gradient at both ends, and shows it somewhere in between.
         way = moved(torch.rand(len(pairs.marks), 1, 1, generator=self._generator), pairs.device)
-        for rows in pairs.pieces(self.goal.train[: max(_SURVEYED, 4 * pairs.own.shape[2])]):
-            nudge = pairs.own.new_zeros(*pairs.marks[rows].shape, pairs.own.shape[2]).requires_grad_()
+        for rows in pairs.pieces(self.goal.train[: max(_SURVEYED, 4 * pairs.width)]):
+            nudge = pairs.own.new_zeros(*pairs.marks[rows].shape, pairs.width).requires_grad_()
             slope = self._gradient(rows, lambda gap, at: way[rows] * gap + nudge[:, at], nudge)  # noqa: B023
             slopes.append(take(slope, pairs.places[rows]) * pairs.filled[rows][..., None])
             gaps.append((pairs.donated[rows] - pairs.own[rows]) * pairs.filled[rows][..., None])
@@ -110,7 +110,7 @@ class Learner:
         return replace(best, steps=done)
 
     def search(self, rank: int | None, steps: int) -> tuple[list[Fit], Fit]:
-        """Double the rank while that helps, then bisect. All fits, and the smallest that is about the best."""
+        """Double the rank while that helps, then bisect. All fits, and the smallest near the best."""
         if rank is not None:
             return [fit := self.fit(rank, steps)], fit
         most, fits, rank = min(_MOST_RANK, len(self._axes[0])), dict[int, Fit](), 1

@@ -54,6 +54,7 @@ class Interchange:
                 tops.append(logits.reshape(len(logits), -1, logits.shape[-1]).topk(2))
                 streams += [seen[self.site]] * (self._layer is not None and feed is self.feed)
         self.own, self.donated = torch.cat(packed).chunk(2)
+        self.width = self.own.shape[2]
         self.answers = torch.cat([top.indices[..., 0] for top in tops]).cpu().chunk(2)
         self.margins = -widened(torch.cat([top.values for top in tops])[: len(marks)]).diff()[..., 0].cpu()
         self._stream = torch.cat(streams) if streams else None
@@ -119,9 +120,10 @@ class Goal:
         return (losses * self._weights[rows].flatten()).sum()
 
     def scores(self, pairs: Interchange, rows: Rows, directions: Tensor | None) -> dict[str, Any]:
-        """Of a swap, or without `directions` of the whole site's. `score` is the lower of `accuracy` and `kept`.
+        """Of a swap, or without `directions` of the whole site's.
 
-        `least` is the low end of its interval, and `margin` the target's lead as a share of an intact answer's.
+        `score` is the lower of `accuracy` and `kept`, and `least` the low end of its interval. `margin` is
+        the target's lead, over an intact answer's; `stirred` is how many of the answers move at all.
         """
         step = (lambda gap, _: gap) if directions is None else projection(moved(directions, pairs.device))
         given, leads = torch.full_like(self._targets, IGNORE), pairs.own.new_zeros(self.targets.shape)

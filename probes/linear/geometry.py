@@ -20,6 +20,8 @@ from probes.linear.padding import origin_of, refuse_unmarked
 from probes.result import Result
 
 Code = Float[Tensor, "value features"]
+Shape = Literal["line", "circles", "unstructured"]
+_COLUMNS = ["plane", "value", "x", "y"]
 _ENOUGH, _LISTED, _ROUND, _SURE = 0.5, 0.05, 0.6, 0.995
 _RANDOM_CODES, _BINS, _MOST_VALUES, _MOST_DRAWN = 1000, 32, 2048, 7
 
@@ -32,7 +34,7 @@ class CodeGeometry(Result):
     share for each frequency, and `points` each value's coordinates in the planes that are drawn.
     """
 
-    shape: Literal["line", "circles", "unstructured"]
+    shape: Shape
     frequencies: tuple[int, ...]
     period: float
     explained: float
@@ -40,10 +42,8 @@ class CodeGeometry(Result):
     points: pd.DataFrame = field(repr=False)
 
     def summary(self) -> str:
-        values, share = (
-            f"The {self.points['value'].nunique()} values",
-            f"{self.explained:.0%} of their variance",
-        )
+        values = f"The {self.points['value'].nunique()} values"
+        share = f"{self.explained:.0%} of their variance"
         if self.shape == "unstructured":
             return f"{values} fit neither a line nor circles clearly better than a random code does"
         if self.shape == "line":
@@ -63,13 +63,11 @@ class CodeGeometry(Result):
         figure.update_xaxes(title_text="frequency", dtick=1 if len(self.table) < 9 else None, row=1, col=1)
         figure.update_yaxes(title_text="share of variance (dashed: even)", tickformat=".0%", row=1, col=1)
         for number, (_, points) in enumerate(planes, 1):
-            at, names = (
-                {"row": number // columns + 1, "col": number % columns + 1},
-                points["value"].map("{:g}".format),
-            )
+            at, few = {"row": number // columns + 1, "col": number % columns + 1}, len(points) <= 24
             figure.add_scatter(
-                x=points["x"], y=points["y"], text=names, mode="markers" + "+text" * (len(points) <= 24),
-                marker={"color": points["value"], "coloraxis": "coloraxis", "size": 7}, textposition="top center", **at,
+                x=points["x"], y=points["y"], text=points["value"].map("{:g}".format), cliponaxis=False,
+                marker={"color": points["value"], "coloraxis": "coloraxis", "size": 7},
+                mode="markers" + "+text" * few, textposition="middle right", **at,
             )  # fmt: skip
             figure.update_yaxes(scaleanchor=f"x{number + 1}", **at)
         scale = {"colorscale": "Viridis", "colorbar": {"title": "value", "thickness": 12}}
@@ -78,16 +76,12 @@ class CodeGeometry(Result):
 
 
 def code_geometry(
-    vectors: Float[Tensor, "sequence ..."],
-    values: Tensor,
-    *,
-    period: float | None = None,
-    mask: Tensor | None = None,
+    vectors: Tensor, values: Tensor, *, period: float | None = None, mask: Tensor | None = None
 ) -> CodeGeometry:
     """Say whether the mean vectors of a number's values lie on a line, on circles, or on neither.
 
-    Shapes are those of `linear_probe`, and an embedding table with `torch.arange` will do. A shape must explain
-    half the variance between the means, and more than it does in 99.5% of random codes with the same
+    The arguments are those of `linear_probe`; an embedding table with `torch.arange` will do. A shape must
+    explain half the variance between the means, and more than in 99.5% of random codes with the same
     covariance. `period` is by default the range of the values plus one step: 59 for 0 to 58.
     """
     levels, code = _means(vectors, values, mask)
@@ -99,10 +93,7 @@ def code_geometry(
     angles = 2 * math.pi / period * frequencies[:, None] * (levels - levels[0])
     waves, ramp = _basis(torch.stack([angles.cos(), angles.sin()], 2)), _basis(levels[None, :, None])
 
-    scales, generator = (
-        normalize(torch.linalg.svdvals(code)[:16], dim=0).float(),
-        torch.Generator().manual_seed(0),
-    )
+    scales, generator = torch.linalg.svdvals(code)[:16].float(), torch.Generator().manual_seed(0)
     on_lines, on_circles = [], []
     for _ in range(_RANDOM_CODES // 50):
         random = torch.randn(50, len(levels), len(scales), generator=generator) * scales
@@ -113,29 +104,24 @@ def code_geometry(
     chosen = _circles(spectrum, _round_shares(waves, code[None])[0], torch.cat(on_circles).quantile(_SURE, 0))
     circles = float(_shares(_basis(torch.cat(list(waves[chosen]), 1)[None]), code[None])) if chosen else 0.0
 
-    table = pd.DataFrame({"frequency": frequencies.numpy(), "share": spectrum.numpy()})
+    shape: Shape = "unstructured"
+    explained, planes = 0.0, {"first two principal components": _widest(code, 2)}
     if line >= _ENOUGH and line > torch.cat(on_lines).quantile(_SURE):
-        along = normalize(ramp[0].T @ code * (ramp[0].T @ (levels - levels.mean())).sign())
-        across = torch.linalg.svd(code - code @ along.T @ along, full_matrices=False)[2][:1]
-        planes = {"along the line, and the widest direction across it": torch.cat([along, across])}
-        return CodeGeometry("line", (), period, line, table, _points(levels, code, planes))
-    if circles >= _ENOUGH:
-        planes = {f"frequency {n + 1}": waves[n].T @ code for n in chosen}
-        return CodeGeometry(
-            "circles", tuple(n + 1 for n in chosen), period, circles, table, _points(levels, code, planes)
-        )
-    return CodeGeometry(
-        "unstructured",
-        (),
-        period,
-        0.0,
-        table,
-        _points(levels, code, {"first two principal components": code}),
-    )
+        along = normalize((levels - levels.mean())[None] @ code)
+        plane = torch.cat([along, _widest(code - code @ along.T @ along, 1)])
+        shape, explained, planes = "line", line, {"along the line, and the widest direction across it": plane}
+    elif circles >= _ENOUGH:
+        shape, explained = "circles", circles
+        planes = {f"frequency {n + 1}": _widest(waves[n].T @ code, 2) for n in chosen}
+    points = {name: torch.column_stack([levels, code @ plane.T]).tolist() for name, plane in planes.items()}
+    rows = [(name, *point) for name, own in points.items() for point in own]
+    table = pd.DataFrame({"frequency": frequencies.numpy(), "share": spectrum.numpy()})
+    found = tuple(n + 1 for n in chosen if shape == "circles")
+    return CodeGeometry(shape, found, period, explained, table, pd.DataFrame(rows, columns=_COLUMNS))
 
 
 def _means(vectors: Tensor, values: Tensor, mask: Tensor | None) -> tuple[Float[Tensor, " value"], Code]:
-    """The values that occur and their centred mean vectors. Fractions, or too many values, are put in bins."""
+    """The values that occur and their centred mean vectors. Very many values are put in bins."""
     origin, activations = origin_of(vectors), data.as_activations(vectors, "the vectors")
     grid = activations.shape[:2]
     values = data.per_token(values, grid, "the values").cpu().double()
@@ -168,10 +154,12 @@ def _basis(shapes: Float[Tensor, "shape value wave"]) -> Float[Tensor, "shape va
     return columns * (sizes > 1e-6)[:, None]
 
 
-def _products(
-    bases: Float[Tensor, "shape value wave"], codes: Tensor
-) -> Float[Tensor, "code shape wave wave"]:
-    parts = torch.einsum("svw,cvf->cswf", bases.to(codes), normalize(codes, dim=(1, 2)))
+def _widest(rows: Tensor, n: int) -> Float[Tensor, "n features"]:
+    return torch.linalg.svd(rows, full_matrices=False)[2][:n]
+
+
+def _products(bases: Tensor, codes: Tensor) -> Float[Tensor, "code shape wave wave"]:
+    parts = torch.einsum("svw,cvf->cswf", bases.to(codes), normalize(codes.flatten(1)).view_as(codes))
     return parts @ parts.mT
 
 
@@ -180,7 +168,7 @@ def _shares(bases: Tensor, codes: Float[Tensor, "code value features"]) -> Float
 
 
 def _round_shares(waves: Tensor, codes: Tensor) -> Float[Tensor, "code frequency"]:
-    """`_shares` for a circle, less for an ellipse, and 0 for a wave in one dimension, such as a line's harmonic."""
+    """`_shares` for a circle, less for an ellipse, and 0 for a wave in one dimension, as a line has."""
     a, b, _, d = _products(waves, codes).flatten(2).unbind(2)
     # At half the period there is only one wave.
     return torch.where(waves[:, :, 1].any(1), 2 * (a * d - b * b).clamp(min=0).sqrt(), a / 2)
@@ -189,20 +177,10 @@ def _round_shares(waves: Tensor, codes: Tensor) -> Float[Tensor, "code frequency
 def _circles(spectrum: Tensor, round_shares: Tensor, by_chance: Tensor) -> list[int]:
     """The most of the strongest frequencies that stand out from the rest and beat chance, by their index."""
     shares, order = spectrum.sort(descending=True)
-    for n in range(min(len(shares) - 1, int((shares > min(_LISTED, shares[0] / 3)).sum())), 0, -1):
+    for n in range(int((shares[:-1] > (shares[0] / 3).clamp(max=_LISTED)).sum()), 0, -1):
         top = order[:n]
         if shares[n - 1] > 2 * shares[n:].mean() and round_shares[top].sum() > by_chance[n - 1]:
-            roundness = round_shares[top] / spectrum[top]
-            return sorted(top[roundness > 0.45].tolist()) if roundness.max() > _ROUND else []
+            # Half the period counts half, and only beside a real circle.
+            is_round = round_shares[top] > _ROUND * spectrum[top]
+            return sorted(top[round_shares[top] > 0.49 * spectrum[top]].tolist()) if is_round.any() else []
     return []
-
-
-def _points(levels: Tensor, code: Code, planes: dict[str, Tensor]) -> pd.DataFrame:
-    parts = []
-    for name, spanning in planes.items():
-        axes = (
-            spanning if name.startswith("along") else torch.linalg.svd(spanning, full_matrices=False)[2][:2]
-        )
-        x, y = (code @ axes.T).T.numpy()
-        parts.append(pd.DataFrame({"plane": name, "value": levels.numpy(), "x": x, "y": y}))
-    return pd.concat(parts, ignore_index=True)

@@ -62,12 +62,14 @@ def test_a_planted_variable_is_found_at_its_rank_beside_a_louder_copy(values, bl
         found.directions @ found.directions.T, torch.eye(values - 1), atol=1e-4, rtol=0
     )
     assert (found.directions @ model.own.T).square().sum(1).min() > 0.9
-    assert probes.swap_subspace(model, source, base, "site", found.directions, (base[:, 0] + source[:, 1]) % 7)["edited"] == 1  # fmt: skip
+    reverse = (base[:, 0] + source[:, 1]) % CLASSES
+    assert probes.swap_subspace(model, source, base, "site", found.directions, reverse)["edited"] == 1
     assert set(found.table["condition"]) == {"learned", "whole site", "shuffled variable", "untrained model"}
 
 
 def test_a_given_rank_is_kept():
     assert search(Planted(), *pairs(), rank=3).table.query("condition == 'learned'")["rank"].tolist() == [3]
+    assert search(Planted(), *pairs(), rank=5).directions.shape == (5, WIDTH)
     assert search(Planted(6), *pairs(6), rank=1).rank == 0
 
 
@@ -89,6 +91,12 @@ def test_an_untrained_model_and_a_shuffled_variable_give_nothing(values, seed):
     found = search(model, base, source, (source[order, 0] + base[:, 1]) % CLASSES, steps=200)
     assert found.rank == 0
     assert found.summary().startswith("No subspace was found")
+
+
+def test_pairs_that_all_go_from_one_value_to_another_are_not_mistaken_for_a_shuffled_variable():
+    base, source, _ = pairs(2)
+    base[:, 0], source[:, 0] = 0, 1
+    assert search(Planted(2), base, source, (base[:, 1] + 1) % CLASSES).accuracy == 1
 
 
 def test_a_variable_that_is_the_answer_is_said_to_be():
@@ -122,7 +130,8 @@ class Flips(nn.Module):
 
     def __init__(self):
         super().__init__()
-        self.state, self.signs = nn.Identity(), nn.Embedding.from_pretrained(torch.tensor([[1.0, 1], [-1, 1], [1, -1], [-1, -1]]))  # fmt: skip
+        self.signs = nn.Embedding.from_pretrained(torch.tensor([[1.0, 1], [-1, 1], [1, -1], [-1, -1]]))
+        self.state = nn.Identity()
         self.out = nn.Parameter(3 * self.signs.weight.T.clone())
 
     def forward(self, tokens):

@@ -1,7 +1,6 @@
 """The shipped tasks' counterfactuals, against loops that read one token at a time."""
 
 import pytest
-import torch
 
 import workbench as wb
 from workbench.counting.task import CLOSE, ONE, OPEN

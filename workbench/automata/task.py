@@ -129,8 +129,8 @@ class Simulation(Task):
             # The base's next written state overrules the swap.
             real = real & (since < 2)
         if self.automaton.legal_only:
-            allowed = (walk(self.automaton, symbols) != self.automaton.sink).repeat_interleave(self.stride, 1)
-            real = real & (allowed | (since < 0))
+            states = walk(self.automaton, symbols).repeat_interleave(self.stride, 1)
+            real = real & ((since < 0) | (states != self.automaton.sink))
         return targets.where(real & (base.targets != UNSCORED), UNSCORED)
 
     def annotate(self, batch: Batch) -> dict[str, Tensor]:

@@ -90,7 +90,7 @@ class Counting(Task):
     def counterfactual(
         self, base: Batch, source: Batch, variable: str, position: int
     ) -> Int[Tensor, "batch out"]:
-        """With the source's `count`, a region counts on from that. With its `region`, a 1 is counted there."""
+        """With the source's `count`, a region counts on from that. With its `region`, a 1 counts there."""
         if variable not in ("count", "region"):
             raise InputError("only `count` and `region` can be swapped at one token")
         real, tokens = paired_at(base, source, position), _unpadded(base.tokens, base.mask)

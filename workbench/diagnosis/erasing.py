@@ -12,16 +12,13 @@ from workbench.diagnosis.evidence.components import MATTERS, _for_the_layers
 from workbench.subject import Subject
 from workbench.task import UNSCORED, Batch
 
-_MOST_TESTS, _MOST_SITES, _PRESENT = 12, 3, 0.25
+_MOST_TESTS, _MOST_SITES = 12, 3
 
 
 def erase_variables(
-    subject: Subject, batch: Batch, labels: dict[str, dict[str, Tensor]], probed: pd.DataFrame
+    subject: Subject, batch: Batch, labels: dict[str, dict[str, Tensor]], present: pd.DataFrame
 ) -> pd.DataFrame:
-    """LEACE at the few sites where each variable reads best. `labels` are by metric, and then by variable."""
-    # Where a variable is absent, the eraser would remove only the noise of its own fit.
-    blind = probed.filter(["majority", "position_only"]).max(axis=1).clip(lower=0)
-    present = probed[probed["low"] > blind + _PRESENT * (1 - blind)]
+    """LEACE at the best few of the probes that are `present`. `labels` are by metric, then by variable."""
     ranked = present.sort_values("score", ascending=False, kind="stable", key=lambda x: x.round(2))
     each = min(_MOST_SITES, _MOST_TESTS // (present["variable"].nunique() or 1) or 1)
     tests = ranked.drop_duplicates(["variable", "site"]).groupby("variable").head(each).sort_index()

@@ -1,6 +1,7 @@
 """Where each variable can be swapped between inputs, with the effect that `Task.counterfactual` gives."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 
@@ -29,22 +30,22 @@ def swap_variables(subject: Subject, names: list[str]) -> tuple[pd.DataFrame, di
     if type(subject.task).counterfactual is Task.counterfactual:
         reasons = dict.fromkeys(names, "give the task a `counterfactual(base, source, variable, position)`")
     elif budget >= start:
-        pairs = cache(lambda: _Pairs(subject, n))
-        waiting = {name: None for name in names}
+        # Drawn inside the loop, where a refusal becomes a reason.
+        pairs, waiting = cache(lambda: _Pairs(subject, n)), list(names)
         places: dict[str, Iterator[tuple[str, int, Tensor]]] = {}
         # The variables take turns, so that each gets its best place before any gets a second.
         while waiting and budget >= start:
-            del waiting[name := next(iter(waiting))]
+            name = waiting.pop(0)
             try:
                 site, position, targets = next(places.setdefault(name, pairs().places(name)))
                 found = probes.find_subspace(
-                    subject.anatomy.model, *pairs().inside, pairs().sites[site], targets, position + subject.offset,
-                    steps=int((budget - start) / _A_STEP / 2), seed=subject.seed,
+                    subject.anatomy.model, *pairs().inside, pairs().sites[site], targets,
+                    position + subject.offset, steps=int((budget - start) / _A_STEP / 2), seed=subject.seed,
                 )  # fmt: skip
             except (ValueError, StopIteration) as refusal:
-                reasons[name] = str(refusal) or "patching any one position that was tried changes few answers"
+                reasons[name] = str(refusal) or "patching the screened positions changes few answers"
                 continue
-            budget, waiting[name] = budget - start - _A_STEP * found.table["steps"].sum(), None
+            budget, waiting = budget - start - _A_STEP * found.table["steps"].sum(), [*waiting, name]
             validation = found.table.query("condition == 'learned'")["validation"].max()
             rows.append((name, site, position, validation, *(getattr(found, x) for x in _FIELDS)))
     table = pd.DataFrame(rows, columns=["variable", "site", "position", "validation", *_FIELDS])
@@ -76,18 +77,12 @@ class _Pairs:
         return logits.argmax(-1).cpu() != base.targets
 
     def _targets(self, source: Batch, name: str, position: int) -> Tensor:
-        old = self.base.targets
-        try:
+        old, given = self.base.targets, None
+        with suppress(NotImplementedError, KeyError):
             given = self.subject.task.counterfactual(self.base, source, name, position)
-        except (NotImplementedError, KeyError):
-            given = None
         if given is None:
-            raise Unsupported("`counterfactual` has no rule for it")
-        if (
-            not torch.is_tensor(given)
-            or given.is_floating_point()
-            or given.squeeze().shape != old.squeeze().shape
-        ):
+            return old
+        if not torch.is_tensor(given) or given.squeeze().shape != old.squeeze().shape:
             raise Unsupported(f"`counterfactual` must give a tensor of classes, of shape {list(old.shape)}")
         return given.long().view_as(old).where(old != UNSCORED, UNSCORED)
 
@@ -100,30 +95,26 @@ class _Pairs:
         known = known if base.mask is None else known & base.mask.bool()
         columns = (known.sum(0) >= known.sum(0).max() / 2).nonzero()[:, 0].tolist()
         if len(columns) > _MOST_POSITIONS:
-            picked = (
-                [len(columns) * part // 4 for part in (1, 2, 3)] if per_token else range(-_MOST_POSITIONS, 0)
-            )
-            columns = [columns[number] for number in picked]
+            columns = [columns[len(columns) * n // 4] for n in (1, 2, 3)] if per_token else columns[-4:]
+        asked = False
         for position in columns:
             targets, unswapped = (self._targets(side, name, position) for side in (self.source, base))
             if ((unswapped != base.targets) & (unswapped != UNSCORED)).any():
                 raise Unsupported("`counterfactual` changes the answers even when the source is the base")
             live = ((targets != base.targets) & (targets != UNSCORED)).any(0)
-            is_answer, at = (
-                targets[:, live].equal(self.source.targets[:, live]),
-                position + self.subject.offset,
-            )
+            is_answer = targets[:, live].equal(self.source.targets[:, live])
             targets = _for_the_layers(self.subject, replace(base, targets=targets)).targets
             changes, rows = (targets != self.inside[0].targets) & (targets != UNSCORED), known[:, position]
-            for label, site in (
-                self.sites.items() if changes.view(len(base), -1).any(1).sum() >= LEAST_PAIRS else ()
-            ):
+            if changes.view(len(base), -1).any(1).sum() < LEAST_PAIRS:
+                continue
+            asked, at = True, position + self.subject.offset
+            for label, site in self.sites.items():
                 if (moves := float(self.stirred(site, at)[changes[self.few]].double().mean())) >= _MOVES:
-                    seen = self.subject.capture(base[rows], site, positions=slice(at, at + 1), store=False)[
-                        site
-                    ]
-                    probe = probes.linear_probe(seen, values[rows, position, None], shuffled=False)
+                    seen = self.subject.capture(base[rows], site, positions=slice(at, at + 1), store=False)
+                    probe = probes.linear_probe(seen[site], values[rows, position, None], shuffled=False)
                     found.append((probe.score + moves / 5 - is_answer, label, position, targets))
+        if not asked:
+            raise Unsupported("`counterfactual` has no rule for it that changes enough answers")
         ranked = sorted(found, key=lambda place: -place[0])
         for label in dict.fromkeys(place[1] for place in ranked):
             yield next(place[1:] for place in ranked if place[1] == label)

@@ -12,7 +12,7 @@ import workbench as wb
 
 
 class Clock(wb.Task):
-    """The running sum of the tokens mod 7. `first` and `noise` are variables that the answer does not need."""
+    """The running sum of the tokens mod 7. The answer does not need `first`, and `double` renumbers `sum`."""
 
     length: int = 6
     padded: bool = False

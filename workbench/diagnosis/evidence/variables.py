@@ -1,4 +1,4 @@
-"""The task's variables: where a probe reads each, in what code, and whether erasing and swapping it matter."""
+"""The task's variables: where a probe reads each, in what code, and what erasing and swapping it do."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -38,7 +38,7 @@ class Variables(Evidence):
     """A row per variable, `site` and `metric`, with the score on held-out sequences and each control's.
 
     Whole numbers are probed both as classes ("accuracy") and as a quantity ("r2"). `skipped` gives the
-    reason for each variable that was not probed. `shapes` has the geometry of each decodable number at its
+    reason for each variable that was not probed. `shapes` has the geometry of each number at its
     best site, `erasures` a row for each erasure, and `swaps` one for each alignment search. `unswapped` gives
     the reason for each variable that had no search.
     """
@@ -92,43 +92,37 @@ class Variables(Evidence):
         control = table.filter(CONTROLS).max(axis=1).clip(lower=0)
         bar = control + np.maximum(LEAST_LEAD, DECODABLE * (1 - control))
         table = table.assign(control=control, decodable=table["low"] >= bar)
-        table, codes, shapes = table[["variable", *table.columns.drop("variable")]], {}, []
-        for row in _best(table).query("decodable")[:_MOST_DRAWN].itertuples():
+        table, twins = table[["variable", *table.columns.drop("variable")]], _twins(classes)
+        # A variable may be present without being computed, as a token is. An absent one would give noise.
+        blind = table.filter(["majority", "position_only"]).max(axis=1).clip(lower=0)
+        present = table[(table["low"] > blind + DECODABLE * (1 - blind)) & ~table["variable"].isin(twins)]
+        codes, rows = {}, []
+        for row in _best(present)[:_MOST_DRAWN].itertuples():
             if (values := _common_values(numbers.get(row.variable))) is not None:
                 site = dict(subject.anatomy.streams)[row.site]
                 vectors = subject.capture(batch, site, store=False)[site][:, first:]
                 code = codes[row.variable] = probes.code_geometry(vectors, values, mask=values != UNSCORED)
-                shapes.append((row.variable, row.site, code.shape, list(code.frequencies), code.explained))
-        twins = _twins(classes)
+                rows.append((row.variable, row.site, code.shape, list(code.frequencies), code.explained))
+        shapes = pd.DataFrame(rows, columns=["variable", "site", "shape", "frequencies", "explained"])
+        erasures = erase_variables(subject, batch, {"accuracy": classes, "r2": numbers}, present)
         distinct = [name for name in classes | numbers if name not in twins]
         swaps, unswapped = swap_variables(subject, distinct if results["accuracy"].beats_guessing else [])
-        return cls(
-            table,
-            skipped,
-            pd.DataFrame(shapes, columns=["variable", "site", "shape", "frequencies", "explained"]),
-            erase_variables(
-                subject, batch, {"accuracy": classes, "r2": numbers}, table[table["variable"].isin(distinct)]
-            ),
-            swaps,
-            unswapped | {name: f"`{first}` is the same variable" for name, first in twins.items()},
-            codes,
-        )
+        unswapped |= {name: f"`{twin}` is the same variable" for name, twin in twins.items()}
+        return cls(table, skipped, shapes, erasures, swaps, unswapped, codes)
 
     def _best(self) -> pd.DataFrame:
         return _best(self.table)
 
     def _erased(self) -> pd.DataFrame:
         """For each variable, the erasure that hurts the most."""
-        return self.erasures.sort_values(["hurts", "erased"], ascending=[False, True]).drop_duplicates(
-            "variable"
-        )
+        worst_first = self.erasures.sort_values(["hurts", "erased"], ascending=[False, True])
+        return worst_first.drop_duplicates("variable")
 
     def _swapped(self) -> pd.DataFrame:
         """For each variable, a swap that works if one does; chosen on other pairs than it is scored on."""
-        merit = (
-            self.swaps["validation"].fillna(0) + 4 * (self.swaps["rank"] > 0) - 2 * self.swaps["is_answer"]
-        )
-        return self.swaps.loc[merit.groupby(self.swaps["variable"], sort=False).idxmax()]
+        swaps = self.swaps
+        merit = swaps["validation"].fillna(0) + 4 * (swaps["rank"] > 0) - 2 * swaps["is_answer"]
+        return swaps.loc[merit.groupby(swaps["variable"], sort=False).idxmax()]
 
     def summary(self) -> str:
         best, erased, swapped = self._best(), self._erased(), self._swapped()
@@ -137,17 +131,12 @@ class Variables(Evidence):
         def each(rows: pd.DataFrame, tell: Callable[[Any], str] = lambda _: "") -> list[str]:
             return [f"`{row.variable}` {tell(row)}".strip() for row in rows.itertuples()]
 
+        read, shaped = best[best["decodable"]], self.shapes[self.shapes["shape"] != "unstructured"]
         sentences = {
-            "A linear probe reads {}.": each(
-                best[best["decodable"]], lambda x: f"{_where(x.site)} ({_score(x)})"
-            ),
+            "A linear probe reads {}.": each(read, lambda x: f"{_where(x.site)} ({_score(x)})"),
             "No probe clearly beats its controls on {}.": each(best[~best["decodable"]]),
-            "The values of {}.": each(
-                self.shapes.query("shape != 'unstructured'"), lambda x: f"lie on {_shape(x)}"
-            ),
-            "Erasing {}.": each(
-                erased[erased["hurts"]], lambda x: f"{_where(x.site)} leaves {percent(x.erased)} right"
-            ),
+            "The values of {}.": each(shaped, lambda x: f"lie on {_shape(x)} {_where(x.site)}"),
+            "Erasing {}.": each(erased[erased["hurts"]], _erasure),
             "Erasing {} costs under two points.": each(erased[harmless]),
             "Erasing {} cannot be told from a random edit.": each(erased[~harmless & ~erased["hurts"]]),
             "Another input's value can be swapped in for {}.": each(swapped[swapped["rank"] > 0], _swap),
@@ -156,12 +145,10 @@ class Variables(Evidence):
         return " ".join(text.format(listed(items, _MOST_TOLD)) for text, items in sentences.items() if items)
 
     def lines(self) -> list[str]:
-        reasons = pd.Series(
-            [f"`{name}`" for name in self.unswapped], list(self.unswapped.values()), dtype=str
-        )
+        reasons = pd.Series({f"`{name}`": why for name, why in self.unswapped.items()}, dtype=str)
         return [f"`{name}` was not probed: it {why}." for name, why in self.skipped.items()] + [
-            f"No swap was tried for {listed(names, _MOST_TOLD)}: {why}."
-            for why, names in reasons.groupby(level=0, sort=False)
+            f"No swap was tried for {listed(same.index, _MOST_TOLD)}: {why}."
+            for why, same in reasons.groupby(reasons, sort=False)
         ]
 
     def plot(self) -> go.Figure:
@@ -205,15 +192,15 @@ class Variables(Evidence):
         }
         for column, rows, tell in (
             ("code", self.shapes, _shape),
-            ("accuracy once erased", self._erased(), _erasure),
-            ("swap", self._swapped(), _swap),
+            ("erasing it", self._erased(), _erasure),
+            ("swapping it", self._swapped(), _swap),
         ):
             told = {row.variable: tell(row) for row in rows.itertuples()}
             shown |= {column: best["variable"].map(told).fillna("")} if told else {}
         rule = (
             f"Decodable means that the probe removes at least {DECODABLE:.0%} of its best control's error. "
             "Erasure is by LEACE, beside a random edit of the same rank; it also removes what is correlated "
-            "with the variable. A swap's score is the share of the answers that it should change which it does."
+            "with the variable. A swap is scored on the held-out answers that it should change."
         )
         codes = [
             Figure(
@@ -257,7 +244,7 @@ def _shape(row: Any) -> str:
 
 
 def _erasure(row: Any) -> str:
-    return f"{percent(row.erased)} {_where(row.site)} (random edit: {percent(row.random)})"
+    return f"{_where(row.site)} leaves {percent(row.erased)} right (a random edit, {percent(row.random)})"
 
 
 def _swap(row: Any) -> str:
