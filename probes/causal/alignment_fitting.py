@@ -15,7 +15,7 @@ from probes.hooks.running import moved
 
 _MOST_RANK, _MOST_STEPS, _BATCH, _SURVEYED = 64, 300, 64, 256
 _RATE, _ROUND, _PATIENCE, _PERFECT, _CLOSE, _SLIMMER = 0.05, 10, 3, 0.995, 0.02, 0.2
-_UNREAD, _IDLE = 1e-3, 1e-2
+_UNREAD, _FAINT, _IDLE = 1e-3, 0.2, 1e-2
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,12 +54,13 @@ class Learner:
         return Fit(directions, scores["score"], scores["loss"], scores["margin"])
 
     @cached_property
-    def _axes(self) -> tuple[Float[Tensor, "axis width"], Float[Tensor, "spare width"]]:
-        """A basis to search in, with the best directions to first order first; and the rest, stillest first.
+    def _axes(self) -> tuple[Float[Tensor, "axis width"], list[Float[Tensor, "width width"]]]:
+        """The basis to search in, and two starts: whole bases, with the best directions to first order first.
 
         A free search can join a part that varies and is never read to one that is read and never varies
         (Makelov et al. 2024). So this has only what is both: of the differences between source and base, the
-        part in the span of the gradients, and of that, the principal axes that move the loss.
+        part in the span of the gradients, and of that, the principal axes that move the loss. The first
+        start also leaves out what is read faintly, as a loud copy is through the scale of a norm.
         """
         pairs, slopes, gaps = self.pairs, [], []
         # A saturated softmax hides a gradient at both ends, and shows it somewhere in between.
@@ -73,19 +74,25 @@ class Learner:
         # A few pairs on a cliff would otherwise decide everything.
         sizes = slope.norm(dim=1, keepdim=True)
         slope = slope / sizes.clamp(min=sizes[sizes > 0].median().nan_to_num(1))
-        power, read = eigh(slope.T @ slope)
-        read, spread = read[:, power >= _UNREAD**2 * power[-1]], gap.T @ gap
-        axes = read @ eigh(read.T @ spread @ read)[1]
-        influence = (gap @ axes).norm(dim=0) * (slope @ axes).norm(dim=0)
-        axes = axes[:, influence >= _IDLE * influence.max()]
-        loss, rest = (slope @ axes).T @ (gap @ axes), qr(axes, "complete")[0][:, axes.shape[1] :]
-        return (axes @ eigh(loss + loss.T)[1]).T.float(), (rest @ eigh(rest.T @ spread @ rest)[1]).T.float()
+        (power, basis), spread, kept, starts = eigh(slope.T @ slope), gap.T @ gap, [], []
+        for least in (_FAINT, _UNREAD):
+            read = basis[:, power >= least**2 * power[-1]]
+            axes = read @ eigh(read.T @ spread @ read)[1]
+            influence = (gap @ axes).norm(dim=0) * (slope @ axes).norm(dim=0)
+            kept.append(axes := axes[:, influence >= _IDLE * influence.max()])
+            loss, rest = (slope @ axes).T @ (gap @ axes), qr(axes, "complete")[0][:, axes.shape[1] :]
+            # A rank that is asked for may be more than is needed. The stillest directions then fill it up.
+            starts.append(torch.cat([axes @ eigh(loss + loss.T)[1], rest @ eigh(rest.T @ spread @ rest)[1]], 1))
+        both, sizes, _ = torch.linalg.svd(torch.cat(kept, 1), full_matrices=False)
+        return both[:, sizes > _FAINT].T.float(), [start.T.float() for start in starts]
 
     def fit(self, rank: int, steps: int) -> Fit:
         """Train from the first-order solution, until the swap is perfect or stops improving."""
-        (axes, spare), pairs, goal = self._axes, self.pairs, self.goal
-        best, stale, done = self._checked(torch.cat([axes, spare])[:rank], goal.validation), 0, 0
-        free, lowest = torch.eye(rank, len(axes), requires_grad=True), best.loss
+        (axes, starts), pairs, goal, stale, done = self._axes, self.pairs, self.goal, 0, 0
+        best = self._checked(starts[0][:rank], goal.validation)
+        if not best.reaches(_PERFECT):
+            best = min(best, self._checked(starts[1][:rank], goal.validation), key=lambda fit: fit.loss)
+        free, lowest = (best.directions @ axes.T).requires_grad_(), best.loss
         optimiser = torch.optim.Adam([free], _RATE, betas=(0.8, 0.95))
         while rank < len(axes) and stale < _PATIENCE and done < _MOST_STEPS:
             if best.reaches(_PERFECT) and self._checked(best.directions, goal.train[:_SURVEYED]).reaches(

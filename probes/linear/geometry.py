@@ -177,9 +177,11 @@ def _round_shares(waves: Tensor, codes: Tensor) -> Float[Tensor, "code frequency
 def _circles(spectrum: Tensor, round_shares: Tensor, by_chance: Tensor) -> list[int]:
     """The most of the strongest frequencies that stand out from the rest and beat chance, by their index."""
     shares, order = spectrum.sort(descending=True)
+    # Several numbers of circles are tried, so each has to beat chance with room to spare.
+    bar = by_chance + (1 - by_chance) / 4
     for n in range(int((shares[:-1] > (shares[0] / 3).clamp(max=_LISTED)).sum()), 0, -1):
         top = order[:n]
-        if shares[n - 1] > 2 * shares[n:].mean() and round_shares[top].sum() > by_chance[n - 1]:
+        if shares[n - 1] > 2 * shares[n:].mean() and round_shares[top].sum() > bar[n - 1]:
             # Half the period counts half, and only beside a real circle.
             is_round = round_shares[top] > _ROUND * spectrum[top]
             return sorted(top[round_shares[top] > 0.49 * spectrum[top]].tolist()) if is_round.any() else []

@@ -67,6 +67,15 @@ def test_a_planted_variable_is_found_at_its_rank_beside_a_louder_copy(values, bl
     assert set(found.table["condition"]) == {"learned", "whole site", "shuffled variable", "untrained model"}
 
 
+def test_a_copy_that_only_a_norm_reads_is_left_out():
+    model = Planted(3, loudness=10.0)
+    model.site = nn.Sequential(nn.Identity(), nn.RMSNorm(WIDTH, elementwise_affine=False))
+    base, source, targets = pairs(3)
+    found = probes.find_subspace(model, base, source, "site.0", targets)
+    assert (found.rank, found.accuracy) == (2, 1)
+    assert (found.directions @ model.own.T).square().sum(1).min() > 0.9
+
+
 def test_a_given_rank_is_kept():
     assert search(Planted(), *pairs(), rank=3).table.query("condition == 'learned'")["rank"].tolist() == [3]
     assert search(Planted(), *pairs(), rank=5).directions.shape == (5, WIDTH)
