@@ -55,7 +55,7 @@ class Learner:
 
     @cached_property
     def _axes(self) -> tuple[Float[Tensor, "axis width"], list[Float[Tensor, "width width"]]]:
-        """The basis to search in, and two starts: whole bases, with the best directions to first order first.
+        """The basis to search in, and two starts: directions in the order of their gain to first order.
 
         A free search can join a part that varies and is never read to one that is read and never varies
         (Makelov et al. 2024). So this has only what is both: of the differences between source and base, the
@@ -82,7 +82,8 @@ class Learner:
             kept.append(axes := axes[:, influence >= _IDLE * influence.max()])
             loss, rest = (slope @ axes).T @ (gap @ axes), qr(axes, "complete")[0][:, axes.shape[1] :]
             # A rank that is asked for may be more than is needed. The stillest directions then fill it up.
-            starts.append(torch.cat([axes @ eigh(loss + loss.T)[1], rest @ eigh(rest.T @ spread @ rest)[1]], 1))
+            parts = axes @ eigh(loss + loss.T)[1], rest @ eigh(rest.T @ spread @ rest)[1]
+            starts.append(torch.cat(parts, 1))
         both, sizes, _ = torch.linalg.svd(torch.cat(kept, 1), full_matrices=False)
         return both[:, sizes > _FAINT].T.float(), [start.T.float() for start in starts]
 

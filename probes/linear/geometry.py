@@ -110,7 +110,7 @@ def code_geometry(
         along = normalize((levels - levels.mean())[None] @ code)
         plane = torch.cat([along, _widest(code - code @ along.T @ along, 1)])
         shape, explained, planes = "line", line, {"along the line, and the widest direction across it": plane}
-    elif circles >= _ENOUGH:
+    elif circles >= _ENOUGH and waves[chosen, :, 1].any():
         shape, explained = "circles", circles
         planes = {f"frequency {n + 1}": _widest(waves[n].T @ code, 2) for n in chosen}
     points = {name: torch.column_stack([levels, code @ plane.T]).tolist() for name, plane in planes.items()}
@@ -170,8 +170,8 @@ def _shares(bases: Tensor, codes: Float[Tensor, "code value features"]) -> Float
 def _round_shares(waves: Tensor, codes: Tensor) -> Float[Tensor, "code frequency"]:
     """`_shares` for a circle, less for an ellipse, and 0 for a wave in one dimension, as a line has."""
     a, b, _, d = _products(waves, codes).flatten(2).unbind(2)
-    # At half the period there is only one wave.
-    return torch.where(waves[:, :, 1].any(1), 2 * (a * d - b * b).clamp(min=0).sqrt(), a / 2)
+    # At half the period there is only one wave, which counts beside a real circle.
+    return torch.where(waves[:, :, 1].any(1), 2 * (a * d - b * b).clamp(min=0).sqrt(), a)
 
 
 def _circles(spectrum: Tensor, round_shares: Tensor, by_chance: Tensor) -> list[int]:
@@ -182,7 +182,5 @@ def _circles(spectrum: Tensor, round_shares: Tensor, by_chance: Tensor) -> list[
     for n in range(int((shares[:-1] > (shares[0] / 3).clamp(max=_LISTED)).sum()), 0, -1):
         top = order[:n]
         if shares[n - 1] > 2 * shares[n:].mean() and round_shares[top].sum() > bar[n - 1]:
-            # Half the period counts half, and only beside a real circle.
-            is_round = round_shares[top] > _ROUND * spectrum[top]
-            return sorted(top[round_shares[top] > 0.49 * spectrum[top]].tolist()) if is_round.any() else []
+            return sorted(top[round_shares[top] > _ROUND * spectrum[top]].tolist())
     return []

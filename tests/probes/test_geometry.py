@@ -60,13 +60,11 @@ def test_a_planted_line_is_a_line(values, bend):
 
 
 @pytest.mark.parametrize("width", [1, 2, 8, 128])
-@pytest.mark.parametrize("n_values", [3, 4, 5, 8, 16, 59])
-def test_a_random_code_is_unstructured(n_values, width):
-    shapes = [
-        probes.code_geometry(normal(n_values, width, seed=s), torch.arange(n_values)).shape for s in range(8)
-    ]
-    # Three numbers are now and then evenly spaced.
-    assert shapes.count("unstructured") >= 8 - (n_values * width == 3)
+def test_a_random_code_is_unstructured(width):
+    codes = [normal(n, width, seed=seed) for n in (3, 4, 5, 8, 16, 59) for seed in range(10)]
+    shaped = sum(probes.code_geometry(x, torch.arange(len(x))).shape != "unstructured" for x in codes)
+    # A few points in one or two dimensions do now and then fall on a line or a circle.
+    assert shaped <= (width <= 2)
 
 
 def test_one_hot_constant_waving_and_renumbered_codes_are_unstructured():

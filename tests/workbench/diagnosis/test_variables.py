@@ -137,8 +137,9 @@ def test_a_learned_direction_moves_a_carry_that_a_ridge_direction_does_not():
     task, site = Addition(), "blocks.0.hook_resid_post"
     recipe = {"steps": 900, "optimizer": "muon", "curriculum": "none", "batch_size": 128}
     model = wb.train(task, {"d_model": 48, "d_mlp": 128}, recipe, device="cpu", progress=False).model
-    swaps = wb.diagnose(model, task).results["variables"].swaps
-    position = int(swaps.query("site == 'after L0' and rank > 0")["position"].item())
+    found = wb.diagnose(model, task).results["variables"]
+    assert found.table["decodable"].any() and found.erasures["hurts"].any()
+    position = int(found.swaps.query("site == 'after L0' and rank > 0")["position"].item())
     base, source = (task.sample(1000, seed, device="cpu") for seed in (1, 2))
     targets = task.counterfactual(base, source, "carry", position)
     probe = probes.linear_probe(probes.capture(model, base, site)[site][:, position], base.latents["carry"])

@@ -68,9 +68,17 @@ class Variables(Evidence):
         # A repeated input would be on both sides of the probes' split.
         batch = longest_first(without_repeats(subject.sample(n, _STREAM)))
         seen = _with_class_token(batch, subject.offset) if subject.has_class_token else batch
-        classes, numbers, skipped = _labels(seen)
+        classes, numbers, skipped = _labels(seen, {})
         if not classes and not numbers:
             raise Unsupported("; ".join(f"`{name}` {why}" for name, why in skipped.items()))
+        twins = _twins(classes)
+        distinct = [name for name in classes | numbers if name not in twins]
+        swaps, unswapped = swap_variables(subject, distinct if results["accuracy"].beats_guessing else [])
+        unswapped |= {name: f"`{twin}` is the same variable" for name, twin in twins.items()}
+        # A variable of the whole sequence is probed where a swap has found it, and not at the answer.
+        found = _best_swaps(swaps).query("rank > 0")
+        places = found.set_index("variable")["position"] + seen.tokens.shape[1] - batch.tokens.shape[1]
+        classes, numbers, skipped = _labels(seen, places.to_dict())
         tables, first = [], subject.offset if seen is batch else 0
         probe = partial(
             probes.probe_all,
@@ -92,7 +100,7 @@ class Variables(Evidence):
         control = table.filter(CONTROLS).max(axis=1).clip(lower=0)
         bar = control + np.maximum(LEAST_LEAD, DECODABLE * (1 - control))
         table = table.assign(control=control, decodable=table["low"] >= bar)
-        table, twins = table[["variable", *table.columns.drop("variable")]], _twins(classes)
+        table = table[["variable", *table.columns.drop("variable")]]
         # A variable may be present without being computed, as a token is. An absent one would give noise.
         blind = table.filter(["majority", "position_only"]).max(axis=1).clip(lower=0)
         present = table[(table["low"] > blind + DECODABLE * (1 - blind)) & ~table["variable"].isin(twins)]
@@ -105,9 +113,6 @@ class Variables(Evidence):
                 rows.append((row.variable, row.site, code.shape, list(code.frequencies), code.explained))
         shapes = pd.DataFrame(rows, columns=["variable", "site", "shape", "frequencies", "explained"])
         erasures = erase_variables(subject, batch, {"accuracy": classes, "r2": numbers}, present)
-        distinct = [name for name in classes | numbers if name not in twins]
-        swaps, unswapped = swap_variables(subject, distinct if results["accuracy"].beats_guessing else [])
-        unswapped |= {name: f"`{twin}` is the same variable" for name, twin in twins.items()}
         return cls(table, skipped, shapes, erasures, swaps, unswapped, codes)
 
     def _best(self) -> pd.DataFrame:
@@ -118,14 +123,8 @@ class Variables(Evidence):
         worst_first = self.erasures.sort_values(["hurts", "erased"], ascending=[False, True])
         return worst_first.drop_duplicates("variable")
 
-    def _swapped(self) -> pd.DataFrame:
-        """For each variable, a swap that works if one does; chosen on other pairs than it is scored on."""
-        swaps = self.swaps
-        merit = swaps["validation"].fillna(0) + 4 * (swaps["rank"] > 0) - 2 * swaps["is_answer"]
-        return swaps.loc[merit.groupby(swaps["variable"], sort=False).idxmax()]
-
     def summary(self) -> str:
-        best, erased, swapped = self._best(), self._erased(), self._swapped()
+        best, erased, swapped = self._best(), self._erased(), _best_swaps(self.swaps)
         harmless = erased["erased"] > erased["intact"] - MATTERS
 
         def each(rows: pd.DataFrame, tell: Callable[[Any], str] = lambda _: "") -> list[str]:
@@ -193,7 +192,7 @@ class Variables(Evidence):
         for column, rows, tell in (
             ("code", self.shapes, _shape),
             ("erasing it", self._erased(), _erasure),
-            ("swapping it", self._swapped(), _swap),
+            ("swapping it", _best_swaps(self.swaps), _swap),
         ):
             told = {row.variable: tell(row) for row in rows.itertuples()}
             shown |= {column: best["variable"].map(told).fillna("")} if told else {}
@@ -218,6 +217,12 @@ def _best(table: pd.DataFrame) -> pd.DataFrame:
     merit = table["score"].fillna(-1).round(2) + 2 * table["decodable"]
     best = table.loc[merit.groupby(table["variable"], sort=False).idxmax()]
     return best.sort_values("decodable", ascending=False, kind="stable")
+
+
+def _best_swaps(swaps: pd.DataFrame) -> pd.DataFrame:
+    """For each variable, a swap that works if one does; chosen on other pairs than it is scored on."""
+    merit = swaps["validation"].fillna(0) + 4 * (swaps["rank"] > 0) - 2 * swaps["is_answer"]
+    return swaps.loc[merit.groupby(swaps["variable"], sort=False).idxmax()]
 
 
 def _twins(classes: dict[str, Tensor]) -> dict[str, str]:
@@ -287,13 +292,15 @@ def _with_class_token(batch: Batch, before: int) -> Batch:
     return Batch(tokens, targets, latents, mask=None if batch.mask is None else longer(batch.mask, 1))
 
 
-def _labels(batch: Batch) -> tuple[dict[str, Tensor], dict[str, Tensor], dict[str, str]]:
+def _labels(
+    batch: Batch, places: dict[str, int]
+) -> tuple[dict[str, Tensor], dict[str, Tensor], dict[str, str]]:
     """The variables that are classes and those that are quantities, per token, and the others' faults."""
     classes: dict[str, Tensor] = {}
     numbers: dict[str, Tensor] = {}
     skipped = {}
     for name, latent in batch.latents.items():
-        values = _per_token(latent, batch)
+        values = _per_token(latent, batch, places.get(name))
         if values is None:
             skipped[name] = (
                 f"has shape {list(latent.shape[1:])} for a sequence of {batch.tokens.shape[1]} tokens"
@@ -314,14 +321,15 @@ def _labels(batch: Batch) -> tuple[dict[str, Tensor], dict[str, Tensor], dict[st
     return classes, numbers, skipped
 
 
-def _per_token(latent: Tensor, batch: Batch) -> Tensor | None:
-    """A variable of the whole sequence is placed where the first answer is given, or else at the end."""
+def _per_token(latent: Tensor, batch: Batch, at: int | None) -> Tensor | None:
+    """A variable of the whole sequence is placed `at`, or where the first answer is given, or at the end."""
     latent, grid = latent if latent.is_floating_point() else latent.long(), batch.tokens.shape
     real = torch.ones(grid, dtype=torch.bool) if batch.mask is None else batch.mask.bool()
     if latent.shape in (grid[:1], (len(batch), 1)):
         place = real.cumsum(1).argmax(1)
         if batch.targets.shape == grid:
             place = (batch.targets != UNSCORED).long().argmax(1)
+        place = place if at is None else torch.full_like(place, at)
         latent = latent.new_full(grid, UNSCORED).scatter(1, place[:, None], latent.reshape(-1, 1))
     if latent.shape[:2] != grid or latent.ndim > 3:
         return None
