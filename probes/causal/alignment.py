@@ -1,5 +1,6 @@
 """Distributed alignment search (Geiger et al. 2024): the smallest subspace whose swap moves a variable."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -89,6 +90,8 @@ def find_subspace(
     if targets is None:
         raise ValueError("targets are needed: the answers on base if the variable took the source's value")
     with torch.inference_mode(False), evaluating(model):
+        # Weights that were made in inference mode cannot take part in a backward pass, and their copies can.
+        model = copy.deepcopy(model) if any(w.is_inference() for w in model.parameters()) else model
         feeds = paired(model, base, source, mask)
         require_unambiguous(positions, feeds[0])
         editor = Editor(model, site, feeds[0])

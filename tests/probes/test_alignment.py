@@ -166,6 +166,7 @@ def test_the_model_comes_back_as_it_was_whatever_the_callers_mode(mode):
     before = {name: x.clone() for name, x in model.state_dict().items()}
     with mode():
         assert search(model, *(x.clone() for x in pairs())).rank == 3
+        assert search(Planted(), *pairs()).rank == 3
     assert model.training and not model.site._forward_hooks
     assert all(x.requires_grad and x.grad is None and x.equal(before[n]) for n, x in model.named_parameters())
 
