@@ -37,9 +37,10 @@ def export(figure: go.Figure, table: pd.DataFrame | None, path: Path, inches: fl
     is_ours = any(path.with_suffix(suffix).exists() for suffix in (path.suffix, *FORMATS))
     if numbers.exists() and not is_ours and numbers.read_bytes() != text:
         raise ValueError(f"the figure's numbers would replace {numbers}: choose another name")
-    figure = _fitted(figure, round(inches * _PIXELS_PER_INCH))
+    # A diagram that sets its own width is scaled, and not laid out again.
+    figure = go.Figure(figure) if figure.layout.width else _fitted(figure, round(inches * _PIXELS_PER_INCH))
     page = {"include_plotlyjs": True, "config": {"displayModeBar": False}}
-    content = figure.to_html(**page).encode() if kind == ".html" else _drawn(figure, kind[1:])
+    content = figure.to_html(**page).encode() if kind == ".html" else _drawn(figure, kind[1:], inches)
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content)
     numbers.write_bytes(text)
@@ -72,13 +73,13 @@ def _fitted(figure: go.Figure, pixels: int) -> go.Figure:
     return figure.update_layout(title=title, legend=legend, margin_t=top, **size)
 
 
-def _drawn(figure: go.Figure, kind: str) -> bytes:
+def _drawn(figure: go.Figure, kind: str, inches: float) -> bytes:
     try:
         import kaleido
         from kaleido.errors import ChromeNotFoundError
     except ImportError:
         raise ValueError(f"exporting {kind.upper()} needs Kaleido: run `pip install -U kaleido`") from None
-    scale = (_PRINTED_DPI if kind == "png" else _SCREEN_DPI) / _PIXELS_PER_INCH
+    scale = (_PRINTED_DPI if kind == "png" else _SCREEN_DPI) * inches / figure.layout.width
     options = {"format": kind, "width": figure.layout.width, "height": figure.layout.height, "scale": scale}
     try:
         # MathJax would be fetched from the network, and no figure uses it.

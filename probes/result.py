@@ -22,9 +22,6 @@ class Result(ABC):
     Jupyter shows `summary()`, then each field; a field declared with `repr=False` is left out.
     """
 
-    _draws_other_numbers = False
-    """Whether the figure shows something other than `table`."""
-
     @abstractmethod
     def plot(self) -> go.Figure:
         """Draw the result."""
@@ -38,9 +35,12 @@ class Result(ABC):
 
         `width` is in inches; the default fits one column of a two-column paper. `options` go to `plot`.
         """
+        exporting.export(self.plot(**options), self._numbers(**options), Path(path).expanduser(), width)
+
+    def _numbers(self, **options: Any) -> pd.DataFrame | None:
+        """The table behind `plot(**options)`. None stands for the points that are drawn."""
         table = getattr(self, "table", None)
-        table = table if isinstance(table, pd.DataFrame) and not self._draws_other_numbers else None
-        exporting.export(self.plot(**options), table, Path(path).expanduser(), width)
+        return table if isinstance(table, pd.DataFrame) else None
 
     def _shown_fields(self) -> dict[str, object]:
         fields = dataclasses.fields(self)  # type: ignore[arg-type]

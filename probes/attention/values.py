@@ -28,8 +28,6 @@ class ValueDecomposition(Result):
     share, averaged over heads. Queries that are padding are false in `mask`, and zero throughout.
     """
 
-    _draws_other_numbers = True
-
     site: str
     roles: Sequence[str]
     contributions: Float[Tensor, "batch query role classes"]
@@ -74,6 +72,9 @@ class ValueDecomposition(Result):
             f"Of the roles, {table.term[table['size'].idxmax()]} adds most to the logits; "
             f"the sum rebuilds them with a relative error of {self.error:.2g}"
         )
+
+    def _numbers(self, **options: object) -> None:
+        return None
 
     def _shown_fields(self) -> dict[str, object]:
         return {"site": self.site, "table": self.table}

@@ -20,7 +20,6 @@ from probes.causal.scoring import Scoring, targets_of
 from probes.hooks.positions import Positions
 from probes.hooks.running import IGNORE, Inputs, evaluating
 from probes.result import Result, error_bars
-from probes.selection import require_unambiguous
 from probes.untrained import untrained_copy
 
 LEAST_PAIRS = 32
@@ -93,7 +92,6 @@ def find_subspace(
         # Weights that were made in inference mode cannot take part in a backward pass, and their copies can.
         model = copy.deepcopy(model) if any(w.is_inference() for w in model.parameters()) else model
         feeds = paired(model, base, source, mask)
-        require_unambiguous(positions, feeds[0])
         editor = Editor(model, site, feeds[0])
         site = editor.only_site()
         marks, width = editor.positions(site, positions, feeds[0]), editor.examples[site][0, 0].numel()

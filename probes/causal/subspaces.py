@@ -73,6 +73,8 @@ def swap_subspace(
     brings, or else the model's answers on it. If the subspace carries the variable, `effect["edited"]` is
     high, while `effect["random"]`, the mean over `n_controls` random subspaces of the same rank, stays near
     `effect["intact"]`. See `ablate` for the rest.
+
+    A probe's direction often moves nothing even where the model uses the variable: try `find_subspace`.
     """
     feed, donor = paired(model, base, source, mask)
     with evaluating(model):
