@@ -6,6 +6,7 @@ from .attention.roles import attention_by_role
 from .attention.sinks import Sinks, ablate_roles, attention_sinks
 from .attention.values import ValueDecomposition, value_decomposition
 from .causal.ablation import ablate, ablate_heads
+from .causal.alignment import Subspace, find_subspace
 from .causal.effects import Effect
 from .causal.erasure import erase, fit_eraser
 from .causal.lens import LogitLens, logit_lens
@@ -14,6 +15,7 @@ from .causal.patching import Patching, patch, patch_sweep
 from .causal.subspaces import steer, swap_subspace
 from .hooks.sites import edit, list_sites
 from .linear.estimator import ProbeClassifier, ProbeRegressor
+from .linear.geometry import CodeGeometry, code_geometry
 from .linear.probing import linear_probe, probe_all
 from .linear.results import Probe, ProbeTable
 from .result import Result
@@ -27,6 +29,7 @@ __all__ = [
     "ROLE_SCHEMES",
     "Activations",
     "AttentionPattern",
+    "CodeGeometry",
     "Effect",
     "LogitLens",
     "Neurons",
@@ -40,6 +43,7 @@ __all__ = [
     "SchemeComparison",
     "Sinks",
     "Store",
+    "Subspace",
     "TensorProduct",
     "TokenTable",
     "ValueDecomposition",
@@ -50,10 +54,12 @@ __all__ = [
     "attention_pattern",
     "attention_sinks",
     "capture",
+    "code_geometry",
     "compare_role_schemes",
     "describe_neurons",
     "edit",
     "erase",
+    "find_subspace",
     "fit_eraser",
     "fit_tensor_product",
     "linear_probe",

@@ -34,8 +34,11 @@ def export(figure: go.Figure, table: pd.DataFrame | None, path: Path, inches: fl
     if not 1 <= inches <= 20:
         raise ValueError(f"width is in inches, from 1 to 20, and not {inches}")
     text = csv_text(points_of(figure) if table is None else table).encode()
-    is_ours = any(path.with_suffix(suffix).exists() for suffix in (path.suffix, *FORMATS))
-    if numbers.exists() and not is_ours and numbers.read_bytes() != text:
+    if (
+        numbers.exists()
+        and not path.exists()
+        and numbers.read_bytes().splitlines()[:1] != text.splitlines()[:1]
+    ):
         raise ValueError(f"the figure's numbers would replace {numbers}: choose another name")
     # A diagram that sets its own width is scaled, and not laid out again.
     figure = go.Figure(figure) if figure.layout.width else _fitted(figure, round(inches * _PIXELS_PER_INCH))

@@ -6,7 +6,7 @@ A study's folder offers what applies to it, under these names:
     chapter.chapter()                its page of the report; `chapter(load)` to use others' runs
     chapter.run_chapter(run)         a page on a user's run
     diagnosis.examine(subject)       its `Diagnosis`; `Unsupported` if it cannot read the model or the task
-    diagnosis.mechanism(subject)     the verdict alone, where that is much quicker
+    diagnosis.mechanism(subject)     the verdict as a short name, where `examine` is slow or wordy
     diagnosis.measure(model, task)   a dict of extra columns for sweep tables
     command.main(arguments)          its own command, if the table names one
 """

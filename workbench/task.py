@@ -267,6 +267,8 @@ def prompts_of(batch: Batch, class_tokens: Tensor | None = None) -> Bool[Tensor,
     if class_tokens is not None:
         targets = class_tokens.to(targets.device)[targets.clamp(0, len(class_tokens) - 1)]
     followed, begun = scored[:, :-1] & real[:, 1:], scored.cumsum(1) > 0
+    # Unmasked padding may follow the last target, so that one counts only where it is the whole answer.
+    followed = followed & scored[:, 1:] if (followed & scored[:, 1:]).any() else followed
     is_forced = followed.any() & (targets[:, :-1] == batch.tokens[:, 1:])[followed].all()
     # Plain next-token prediction has no prompt, and a scratchpad has no one answer.
     is_one_answer = (real & ~begun).any() & (scored[:, 1:] <= scored[:, :-1])[begun[:, :-1]].all()

@@ -12,7 +12,7 @@ from jaxtyping import Bool, Int
 from torch import Tensor, nn
 
 from probes.hooks.padding import gathered, padding_of, sees_padding, spread, stripped
-from probes.hooks.positions import Positions, as_marks, feed_at, resolved
+from probes.hooks.positions import Positions, as_marks, feed_at, grows, resolved
 from probes.hooks.recording import Recorder
 from probes.hooks.running import Feed, as_tensor, forward, logits_of, moved
 from probes.hooks.sites import editable_sites, find_sites
@@ -124,7 +124,14 @@ class Editor:
         if positions is None:
             return real
         chosen = resolved(positions, feed)
+        if isinstance(chosen, Tensor) and chosen.dtype == torch.bool and chosen.shape[-1:] == (feed.length,):
+            chosen = nn.functional.pad(chosen, (self.added(name, feed), 0))
         return real & as_marks(chosen, own or feed, grid[1], own is not None).to(real.device)
+
+    def added(self, name: str, feed: Feed) -> int:
+        """How many positions of its own, such as a CLS token, the model has put before the input's."""
+        extra = self.examples[name].shape[1] - feed.length
+        return extra if extra > 0 and grows(self.model, self.sites[name], feed) else 0
 
     def n_heads(self, name: str) -> int:
         if self.examples[name].ndim != 4:

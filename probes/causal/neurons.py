@@ -38,7 +38,8 @@ class Neurons(Result):
     `effect` is the KL divergence of the scored outputs, in nats, when the neuron is held at its mean, and
     `changed` the share of answers that change. `explained` is the share of its variance, on held-out
     sequences, that its tuning curve for the best variable explains, and `control` that with the variable
-    shuffled. `variable` names it if it clearly beats the control. `tuning` has those curves.
+    shuffled. Both are over the share `coverage` of the tokens where it is defined. `variable` names it if it
+    clearly beats the control. `tuning` has those curves.
     """
 
     site: str
@@ -157,8 +158,12 @@ def describe_neurons(
         real, chosen = editor.positions(site, None, feed).cpu(), region.cpu()
         if chosen.any(1).sum() < 8:
             raise ValueError("describing neurons needs eight sequences or more, and is best with hundreds")
-        tokens = own.main.cpu().where(real, -1) if own and own.main.shape == real.shape else None
-        variables = variables_of(labels, feed.latents[0] if own is feed else {}, tokens, real)
+        added = editor.added(site, feed)
+        own, latents = (feed, feed.latents[0]) if added or own is feed else (own, {})
+        tokens = None
+        if own and own.main.shape == real[:, added:].shape:
+            tokens = nn.functional.pad(own.main.cpu(), (added, 0), value=IGNORE).where(real, IGNORE)
+        variables = variables_of(labels, latents, tokens, real, added)
         parts = [editor.record(feed[rows])[site] for rows in batches(model, feed, batch_size)]
         activations = widened(torch.cat(parts)).cpu()
         if not (seen := activations[chosen]).isfinite().all():

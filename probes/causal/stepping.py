@@ -9,7 +9,7 @@ from torch import Tensor
 
 from probes.causal.interventions import Editor
 from probes.hooks.positions import Positions, resolved
-from probes.hooks.running import Feed, as_tensor
+from probes.hooks.running import Feed
 
 
 @dataclass(frozen=True)
@@ -60,11 +60,6 @@ def _through_positions(
 
     if isinstance(positions, list | tuple) and any(isinstance(name, str) for name in positions):
         return [*map(str, positions)], each(positions), False
-    given = None if isinstance(positions, str | slice | None) else as_tensor(positions, "positions")
-    # A list, or a rising tensor, holds the steps themselves, however many sequences there are.
-    if given is not None and given.dtype != torch.bool and given.ndim < 2:
-        is_one_each = given.shape == (len(feed),) and not isinstance(positions, Sequence)
-        positions = given if is_one_each and (given.diff() <= 0).any() else given.unique().tolist()
     chosen = resolved(positions, feed)  # type: ignore[arg-type]
     if isinstance(chosen, Tensor) and chosen.dtype != torch.bool and chosen.ndim == 2:
         return [f"positions[:, {n}]" for n in range(chosen.shape[1])], each(chosen.split(1, 1)), False
@@ -74,8 +69,8 @@ def _through_positions(
         order = columns[: int(ranks.max())]
         labels = [f"{name}[{n}]" for n in range(len(order))] if len(order) > 1 else [name]
         return labels, ranks == order[:, None, None] + 1, False
-    if isinstance(positions, list) and min(positions) < 0 and not real.all():
-        steps = sorted(positions, key=lambda step: (step < 0, step))
+    if isinstance(chosen, Tensor) and chosen.min() < 0 and not real.all():
+        steps = sorted(chosen.unique().tolist(), key=lambda step: (step < 0, step))
         marks = [each([step])[0] if step < 0 else (columns == step).expand_as(real) for step in steps]
         return steps, torch.stack(marks), False
     if not isinstance(chosen, Tensor) or chosen.ndim < 2:

@@ -287,7 +287,11 @@ class _Graph:
         number = products[-1] if len(products) > 1 else None
         while number is not None and (number := self.values[number].parents[0]) > products[0]:
             if self._is_stream(number):
-                return self._open(number)
+                site = f"model.{self.values[products[-1]].module}:input"
+                seen = [x.shape for x in _firings(Opened(self.model, {}), site, self.example)]
+                # A module's input has a name that users can pass to the instruments too.
+                is_named = seen == [self.values[number].shape] and seen[0][-1] != self.values[start].shape[-1]
+                return site if is_named else self._open(number)
         return None
 
     def _terms(self, start: int, number: int) -> Iterator[int]:

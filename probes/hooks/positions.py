@@ -34,13 +34,13 @@ def feed_at(model: nn.Module, site: Site, activation: Tensor, feed: Feed, keys: 
     # With one input, a module of that name may be a head that reads the encoder token by token.
     may_be_head = len(feed.keywords) < 2 and length == feed.length and not site.is_hook_point
     in_step = getattr(owner, "decodes_in_step", False)
-    if hasattr(owner, "encoder") and not (in_step or (may_be_head and _grows(model, site, feed))):
+    if hasattr(owner, "encoder") and not (in_step or (may_be_head and grows(model, site, feed))):
         own, of_keys = feed.decoder, keys or _OF_KEYS.search(site.name)
         # A decoder with no tokens of its own has only the encoder's to attend to.
         if not (of_keys and (own is None or own.length != length or _CROSS.search(site.name))):
             return own if own is not None and own.length == length else None
     longer = feed.length < length == activation.shape[site.position_axis]
-    if longer and feed.mask is not None and _grows(model, site, feed):
+    if longer and feed.mask is not None and grows(model, site, feed):
         # Positions that the model adds, such as a start token, come first.
         added = (length - feed.length, 0)
         tokens = nn.functional.pad(feed.main.movedim(1, -1), added, value=-1).movedim(-1, 1)
@@ -64,7 +64,7 @@ def growing_axes(model: nn.Module, site: Site, feed: Feed) -> list[int]:
     return list(known[key])
 
 
-def _grows(model: nn.Module, site: Site, feed: Feed) -> bool:
+def grows(model: nn.Module, site: Site, feed: Feed) -> bool:
     # A time-major site has its positions on axis 0.
     return bool({0, site.position_axis} & set(growing_axes(model, site, feed)))
 
@@ -105,9 +105,9 @@ def resolved(positions: Positions, feed: Feed, name: str = "positions") -> Posit
     if index.shape != (len(feed),) or (isinstance(positions, Sequence) and len(index.unique()) == len(index)):
         return index
     # A set of positions to share is written in order, and without repeats.
-    if (index.diff() > 0).all():
+    if index.diff().sign().sum().abs() == len(index) - 1:
         raise ValueError(
-            f"{name} is ambiguous, with {len(feed)} rising indices for as many sequences: pass "
+            f"{name} is ambiguous, with {len(feed)} indices in order for as many sequences: pass "
             f"{name}[:, None] for one in each, or a list for the same ones in all"
         )
     return index[:, None]

@@ -18,15 +18,24 @@ _SHUFFLES, _MOST_VALUES, _BINS, _MOST_PARTS = 5, 256, 24, 16
 
 
 def variables_of(
-    labels: Any, latents: Mapping[str, Tensor], tokens: Tensor | None, real: Bool[Tensor, "batch pos"]
+    labels: Any,
+    latents: Mapping[str, Tensor],
+    tokens: Tensor | None,
+    real: Bool[Tensor, "batch pos"],
+    added: int,
 ) -> dict[str, Tensor]:
-    """One number for each token, by name. A variable of several numbers is split into its parts."""
+    """One number for each token, by name. A variable of several numbers is split into its parts.
+
+    One that is given for the input's tokens is undefined at the `added` positions before them.
+    """
     given = {"label": labels} if labels is not None and not isinstance(labels, Mapping) else labels
     plain = {"position": real.cumsum(1) - 1} | ({} if tokens is None else {"token": tokens})
     variables = {}
     for name, values in ({**latents, **plain, **latents} if given is None else given).items():
         values = as_tensor(values, f"the labels {name!r}").cpu()
         values = values.reshape(-1, 1).expand(real.shape) if values.shape == real.shape[:1] else values
+        if added and values.shape[:2] == real[:, added:].shape:
+            values = torch.cat([torch.full_like(values[:, :1].double(), IGNORE)] * added + [values], 1)
         if values.shape == real.shape:
             variables[name] = values
         elif values.shape[:-1] == real.shape and values.shape[2] <= _MOST_PARTS:
@@ -46,10 +55,10 @@ def explain(
     places: Int[Tensor, "batch pos"],
     seed: int,
 ) -> tuple[dict[str, Any], pd.DataFrame]:
-    """The columns `variable`, `explained` and `control`, and each unit's curve for its best variable."""
+    """The columns `variable`, `explained`, `control` and `coverage`, and each unit's best curve."""
     width, generator = activations.shape[2], torch.Generator().manual_seed(seed)
     held_out = held_out_sequences(len(chosen), 0.5, seed)[:, None].expand_as(chosen)
-    names, best = np.full(width, None), torch.full((3, width), -torch.inf, dtype=torch.float64)
+    names, best = np.full(width, None), torch.full((5, width), -torch.inf, dtype=torch.float64)
     coded = {}
     for name, values in variables.items():
         valid = chosen & (values.double() != IGNORE) & values.double().isfinite()
@@ -66,8 +75,11 @@ def explain(
         copies = (_shuffled(codes, places[valid], generator) for _ in range(_SHUFFLES))
         control = torch.stack([_r2(x, copy, test) for copy in copies]).amax(0).clamp(min=0)
         clear = score - control >= (_EXPLAINS * (1 - control)).clamp(min=_LEAST_LEAD)
-        better = varies & (score + 2 * clear > best[0] + 2 * best[2].clamp(min=0) + _NEAR_TIE)
-        best, names[better.numpy()] = torch.stack([score, control, clear]).where(better, best), name
+        coverage = torch.full_like(score, len(x) / int(chosen.sum()))
+        merit = score * coverage + 2 * clear
+        better = varies & (merit > best[0] + _NEAR_TIE)
+        best = torch.stack([merit, score, control, coverage, clear]).where(better, best)
+        names[better.numpy()] = name
         means = _means(x, codes)
         curves[name] = levels, means, _means((x - means[codes]).square(), codes).sqrt()
     rows = [
@@ -78,11 +90,12 @@ def explain(
             curves[name][0].tolist(), *(y[:, unit].tolist() for y in curves[name][1:]), strict=True
         )
     ]
-    explained, control, clear = best.where(best.isfinite(), torch.nan).numpy()
+    _, explained, control, coverage, clear = best.where(best.isfinite(), torch.nan).numpy()
     columns = {
         "variable": np.where(clear == 1, names, np.full(width, None)),
         "explained": explained,
         "control": control,
+        "coverage": coverage,
     }
     return columns, pd.DataFrame(rows, columns=["neuron", "variable", "value", "mean", "spread"])
 

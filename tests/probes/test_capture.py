@@ -87,14 +87,15 @@ def test_each_sequence_can_have_its_own_positions(transformer, tokens):
     assert_close(found, model(tokens, stop_at_layer=1)[torch.arange(10)[:, None], index])
 
 
-def test_a_flat_tensor_is_one_index_a_sequence_unless_it_rises(transformer, tokens):
+def test_a_flat_tensor_is_one_index_a_sequence_unless_it_is_in_order(transformer, tokens):
     model, index = transformer(), tokens[:, 0] % 6
     for positions in (index, index.numpy(), index.tolist()):
         found = capture(model, tokens, SITE, positions=positions)[SITE]
         assert_close(found, model(tokens, stop_at_layer=1)[torch.arange(10), index])
     for call in (capture, probes.ablate):
-        with pytest.raises(ValueError, match=r"ambiguous.*positions\[:, None\]"):
-            call(model, tokens[:3], SITE, positions=torch.tensor([0, 2, 5]))
+        for ordered in ([0, 2, 5], [-1, -2, -3]):
+            with pytest.raises(ValueError, match=r"ambiguous.*positions\[:, None\]"):
+                call(model, tokens[:3], SITE, positions=torch.tensor(ordered))
     assert_close(
         capture(model, tokens[:2], SITE, positions=[0, 3])[SITE],
         model(tokens[:2], stop_at_layer=1)[:, [0, 3]],

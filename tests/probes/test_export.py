@@ -34,6 +34,7 @@ def test_a_result_without_a_table_exports_what_it_draws(copier, copy_task, tmp_p
 
 def test_mistakes_get_one_line_and_lose_nothing(effect, tmp_path, monkeypatch):
     (tmp_path / "data.csv").write_text("input,output\n")
+    (tmp_path / "data.png").write_text("input,output\n")
     monkeypatch.setitem(sys.modules, "kaleido", None)
     for name, cause in {
         "data.html": "would replace",
@@ -42,7 +43,7 @@ def test_mistakes_get_one_line_and_lose_nothing(effect, tmp_path, monkeypatch):
     }.items():
         with pytest.raises(ValueError, match=cause):
             effect.export(tmp_path / name)
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["input,output\n"]
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["input,output\n"] * 2
 
 
 @pytest.mark.slow

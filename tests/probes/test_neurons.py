@@ -116,6 +116,33 @@ def test_no_unit_is_explained_by_a_shuffled_variable(planted, transformer, seed)
         assert probes.describe_neurons(one, batch, POST, labels, seed=seed).table.variable.isna().all()
 
 
+def test_a_variable_that_is_defined_at_few_tokens_does_not_outrank_one_that_explains_all(planted):
+    model, batch = planted
+    rare = (batch.tokens == 2).long().where(torch.arange(8) == 5, -100)
+    for labels, best, coverage in (
+        ({"rare": rare, "token": batch.tokens}, "token", 1),
+        ({"rare": rare}, "rare", 1 / 8),
+    ):
+        top = probes.describe_neurons(model, batch, POST, labels).table.iloc[0]
+        assert (top.variable, top.coverage) == (best, coverage)
+
+
+def test_variables_and_names_line_up_behind_a_models_own_first_token(planted):
+    class WithStart(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = planted[0]
+
+        def forward(self, tokens):
+            return self.inner(torch.nn.functional.pad(tokens, (1, 0)))[:, 1:]
+
+    tokens = planted[1].tokens[:, 1:]
+    batch, site = SimpleNamespace(tokens=tokens, mask=None, latents={"is two": tokens == 2}), f"inner.{POST}"
+    assert probes.describe_neurons(WithStart(), batch, site, batch.latents).table.variable[0] == "is two"
+    effect = probes.ablate(WithStart(), batch, site, positions="is two", neurons=3, method="zero")
+    assert not effect.predictions["edited"].any() and effect.predictions["intact"].any()
+
+
 def test_a_wide_layer_ablates_the_units_that_a_gradient_ranks_highest(planted, monkeypatch):
     monkeypatch.setattr(neurons, "_WORK", 0)
     monkeypatch.setattr(neurons, "_FEWEST_ABLATED", 1)

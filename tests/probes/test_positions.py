@@ -53,7 +53,7 @@ def test_all_forms_of_one_choice_agree(transformer, tokens, others, name):
 
     model = transformer()
     expected = run(INDEX[:, None])
-    for form in (INDEX, INDEX.numpy(), INDEX - 6, MARKS, "separator"):
+    for form in (INDEX, INDEX.numpy(), INDEX.tolist(), INDEX - 6, MARKS, "separator"):
         assert_close(run(form), expected)
     third = (torch.arange(6) == 2).expand(10, -1)
     for form in (2, -4, slice(2, 3), third, third[0], "third"):

@@ -109,6 +109,11 @@ def test_heads_are_matched_by_behaviour_and_not_by_number():
     assert sharp[sharp.run == "untrained"].match.str.endswith("untrained").all()
 
 
+def test_two_counting_models_with_other_bias_tokens_have_one_mechanism():
+    table = wb.compare(["counting-64-robust", "counting-64-linear"], device="cpu").table
+    assert table.mechanism.tolist() == ["balances ones and bias"] * 2
+
+
 def test_bad_input_gets_one_line(runs):
     for arguments, cause in [
         ((["parity-100", "counting-64-robust"],), r"different tasks \(the task is automaton and counting\)"),

@@ -146,6 +146,14 @@ def test_an_edit_counts_positions_from_the_prompts_first_token(kind, site):
     assert wb.generate(model, batch, 4).tolist() != alone
 
 
+def test_answers_are_cut_off_before_unmasked_padding_and_a_bare_prompt_is_continued():
+    model = randomised(MODELS["ours"]())
+    tokens = torch.tensor([[0, 1, 3, 1, 0, 2], [1, 1, 0, 1, 1, 3]])
+    targets = torch.tensor([[-100, -100, 1, 0, 4, -100], [-100] * 6])
+    alone = [by_hand(model, prompt, [])[:3] for prompt in ([0, 1, 3], [1, 1, 0, 1, 1, 3])]
+    assert wb.generate(model, wb.Batch(tokens, targets)).tolist() == alone
+
+
 def test_an_edit_that_raises_is_not_taken_for_a_full_context():
     model = randomised(MODELS["ours"]())
     with pytest.raises(RuntimeError), probes.edit(model, "hook_embed", lambda x: x.view(1, 2, 8)):

@@ -49,6 +49,13 @@ class Labelled(Echo):
         return wb.Batch(torch.cat([tokens[:, :4], tokens[:, 1:3]], 1), targets)
 
 
+class Shifted(Echo):
+    """Its targets are whatever tokens follow the `|`."""
+
+    def label(self, tokens, mask=None):
+        return wb.Batch(tokens, torch.nn.functional.pad(tokens[:, 4:], (3, 1), value=-100))
+
+
 class Encoder(nn.Module):
     def __init__(self):
         super().__init__()
@@ -127,6 +134,7 @@ def test_an_ablation_equals_that_of_probes_in_any_module(make, name, site, choic
         (Reverse(), "a <i>", "a <i> |", "a <i> | <i> a"),
         (Labelled(), "^ 1 2 |", "^ 1 2 |", "^ 1 2 | 1 2"),
         (Echo(), "^ 1 2 |", "^ 1 2 |", None),
+        (Shifted(), "^ 1 2 |", "^ 1 2 |", None),
     ],
 )
 def test_a_prompt_without_its_answer_is_completed(task, typed, prompt, read):
@@ -141,9 +149,21 @@ def test_a_prompt_without_its_answer_is_completed(task, typed, prompt, read):
     assert "<i>" not in seen._repr_html_() + seen.plot().to_json()
 
 
-def test_a_sampled_input_is_scored_even_if_the_task_has_no_label():
-    seen = wb.explore(gpt2(), Echo()).look
+@pytest.mark.parametrize("task", [Echo(), Shifted()])
+def test_a_sampled_input_is_scored_by_the_answer_that_was_drawn(task):
+    seen = wb.explore(model := gpt2(), task).look
     assert seen.answers.target_name.tolist() == list(seen.tokens[1:3])
+    assert probes.capture(model, task.sample(1).tokens, seen.neurons.site[0])
+
+
+def test_a_scratchpads_answers_are_those_of_the_text_that_is_shown():
+    run = wb.load("parity-scratchpad", device="cpu")
+    seen, batch = (
+        wb.look(run.model, run.task, "1011010011010111", "L0H1"),
+        run.task.encode("1011010011010111", "cpu"),
+    )
+    effect = probes.ablate(run.model, batch, "blocks.0.attn.hook_z", heads=1, method="zero")
+    assert seen.answers.predicted.tolist() == effect.predictions["edited"][0, ::2].tolist()
 
 
 def test_bad_input_gets_one_line(counting):

@@ -14,6 +14,7 @@ from probes.causal.interventions import Editor, unit_numbers
 from probes.causal.lens import stream_editor, through_the_head
 from probes.hooks.running import Feed, evaluating, forward, logits_of
 from probes.hooks.sites import beside_pattern
+from probes.hooks.tracing import Opened
 from workbench.errors import InputError, unknown
 from workbench.looking.reading import Reader
 from workbench.looking.result import Look
@@ -79,7 +80,9 @@ class Looker:
             if reason := unreadable(self.model, task, batch):
                 raise InputError(reason)
             feed, call = Feed.of(subject.inside(batch)), lambda: task.forward(self.model, batch)[0]
-            logits, given = call()[0].float().cpu(), task.answer(self.model, batch)[0].cpu()
+            logits = call()[0].float().cpu()
+            # On a scratchpad, `answer` would read the model's own notes, and not the text that is shown.
+            given = logits.argmax(-1) if self.reader.stride > 1 else task.answer(self.model, batch)[0].cpu()
             sites = [*dict(self.heads.values()), *self.units.values()]
             seen = Editor(inner, sites, feed, only_reads=True).examples if sites else {}
             lens = {}
@@ -102,7 +105,7 @@ class Looker:
             answers,
             self._neurons(seen, inside),
             pd.DataFrame(readings, columns=["stream", "position", "predicted_name", "probability"]),
-            None if written is None else task.decode(written),
+            None if written is None else " ".join(map(self._name, written)),
             tuple(dict.fromkeys(ablated)),
             tuple(inside),
             {head: seen[site][0, :, number].float().cpu() for head, (site, number) in self.heads.items()},
@@ -157,11 +160,14 @@ class Looker:
         for layer, site in self.units.items():
             x = seen[site][0].float().cpu()
             peaks, places = x.abs().max(0)
+            # A value that no module takes or returns has no site in the user's own model.
+            is_wrapped = isinstance(self.subject.anatomy.model, Opened)
+            public = site if not is_wrapped else site.partition("model.")[2] or None
             for number in peaks.topk(min(MOST_ACTIVE, int(peaks.count_nonzero()))).indices.tolist():
                 place, is_input = (
                     int(places[number]),
                     len(x) == len(tokens) and not layer.startswith("decoder"),
                 )
                 where = (place - self.subject.offset, tokens[place]) if is_input else (place, None)
-                rows.append((f"{layer}N{number}", site, float(x[place, number]), *where))
-        return pd.DataFrame(rows, columns=["neuron", "site", "activation", "position", "token"])
+                rows.append((f"{layer}N{number}", layer, public, float(x[place, number]), *where))
+        return pd.DataFrame(rows, columns=["neuron", "layer", "site", "activation", "position", "token"])

@@ -3,9 +3,11 @@
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import takewhile
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from workbench.errors import InputError
 from workbench.models.generate import generate
@@ -19,7 +21,7 @@ _STREAM, _SAMPLED = 108, 64
 class Reader:
     subject: Subject
     _drawn: dict[tuple[int, ...], Batch] = field(default_factory=dict)
-    """Sampled inputs by their typed tokens. Their answers are known even if the task has no `label`."""
+    """Sampled inputs by their typed tokens. Their answers are known, whatever `label` can do."""
 
     @cached_property
     def _sample(self) -> Batch:
@@ -38,14 +40,17 @@ class Reader:
     def answers_each_token(self) -> bool:
         return self._sample.targets.shape == self._sample.tokens.shape
 
+    @property
+    def stride(self) -> int:
+        """Above 1 on a scratchpad, where the task writes a note after each typed token."""
+        return int(getattr(self.subject.task, "stride", 1))
+
     def example(self, number: int) -> str:
         """Text for a fresh input, as a user would type it."""
         batch = self.subject.sample(2, _STREAM + 1 + number)
         prompts = prompts_of(batch) if self.is_prompted else None
         shown: Batch = batch if prompts is None else replace(batch, mask=prompts)
-        # Some tasks add tokens to what is typed, as a scratchpad does.
-        stride = getattr(self.subject.task, "stride", 1)
-        text = " ".join(self.subject.task.decode(shown[:1])[0].split(" ")[::stride])
+        text = " ".join(self.subject.task.decode(shown[:1])[0].split(" ")[:: self.stride])
         with suppress(InputError):
             self._drawn[tuple(self.subject.task.tokenize(text))] = batch[:1]
         return text
@@ -56,21 +61,25 @@ class Reader:
             raise InputError(f"the input must be text, such as {self.example(0)!r:.60}: see task.decode")
         if not (typed := self.subject.task.tokenize(text)):
             raise InputError(f"the input is empty: type some tokens, such as {self.example(0)!r:.60}")
-        batch = self._labelled(typed)
+        batch = _alone(self._drawn[tuple(typed)]) if tuple(typed) in self._drawn else self._labelled(typed)
         if not self.is_prompted:
             return batch, None
         tokens, scored = batch.tokens[0].tolist(), (batch.targets[0] != UNSCORED).nonzero()[:, 0].tolist()
         prompt = tokens[: scored[0] + 1] if scored else typed
         written = self._written(model, prompt, len(scored) if len(tokens) > len(prompt) else None)
-        if len(tokens) <= len(prompt):
-            batch = self._labelled(prompt + (written if self._ends_are_read else written[:-1]))
+        if len(tokens) > len(prompt) or tuple(typed) in self._drawn:
+            return batch, written
+        size = len(self.subject.task.vocab)
+        answer = list(takewhile(lambda token: token < size, written if self._ends_are_read else written[:-1]))
+        batch, other = (self._labelled(prompt + [(token + n) % size for token in answer]) for n in (0, 1))
+        # A `label` that reads the targets off the tokens would mark the model's answer against itself.
+        if not batch.targets.equal(other.targets):
+            batch = replace(batch, targets=torch.full_like(batch.targets, UNSCORED))
         return batch, written
 
     def _labelled(self, typed: list[int]) -> Batch:
         task, tokens = self.subject.task, torch.tensor([typed])
         if type(task).label is Task.label:
-            if tuple(typed) in self._drawn:
-                return _alone(self._drawn[tuple(typed)])
             shape = tokens.shape if self.answers_each_token else self._sample.targets[:1].shape
             return Batch(tokens, torch.full(shape, UNSCORED))
         try:
@@ -90,9 +99,9 @@ class Reader:
     @cached_property
     def _ends_are_read(self) -> bool:
         """Whether a sequence holds its last target as a token too."""
-        sample = self._sample
-        lengths = sample.tokens.shape[1] if sample.mask is None else sample.mask.cumsum(1).argmax(1) + 1
-        return bool((self._last_scored[:, 0] + 1 < lengths).all())
+        sample, last = self._sample, self._last_scored
+        tokens = sample.tokens if sample.mask is None else sample.tokens.where(sample.mask.bool(), -1)
+        return pad(tokens, (0, 1), value=-1).gather(1, last + 1).equal(sample.targets.gather(1, last))
 
     def _written(self, model: nn.Module, prompt: list[int], known_steps: int | None) -> list[int]:
         sample, prompts = self._sample, self._prompts

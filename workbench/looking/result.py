@@ -48,7 +48,7 @@ class Look(Result):
         )
         told = [f"writes {self.completion!r}"] * (self.completion is not None) + [score] * bool(len(scored))
         who = f"Without {', '.join(self.ablated)}, the model" if self.ablated else "The model"
-        return f"{who} {', and '.join(told) or 'is not scored, as the task has no `label` for this input'}"
+        return f"{who} {', and '.join(told) or 'is not scored, as the task cannot `label` this input'}"
 
     def part(self, name: str, *arguments: Any) -> str:
         """One part of the HTML: "answers", "neurons", "lens", or "head" with a head's name."""

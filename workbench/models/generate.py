@@ -80,6 +80,7 @@ def _as_long_as_the_answers(
     model: nn.Module, batch: Batch, prompts: Tensor, class_tokens: Any, window: int | None
 ) -> Tensor:
     sizes = (scored_targets(batch) != UNSCORED).sum(1, keepdim=True).to(device_of(model))
+    sizes = sizes.where(sizes > 0, sizes.max())
     # No token is a stop, but a long prompt may fill the context before another's long answer is done.
     never = torch.zeros_like(sizes[0, :0])
     columns = _stream(model, batch, None, class_tokens, window, prompts, never)
@@ -281,6 +282,8 @@ def _columns(
 
 
 def _checked(model: nn.Module, tokens: Any, name: str, lowest: int = 0) -> Int[Tensor, "batch pos"]:
+    if isinstance(tokens, Sequence) and any(isinstance(row, str) for row in tokens):
+        raise InputError(f"{name} must be token numbers, and not text: pass task.encode(texts)")
     if isinstance(tokens, list) and len({len(row) for row in tokens if isinstance(row, list)}) > 1:
         raise InputError(f"the rows of {name} differ in length: pad them, and pass mask= as well")
     checked = as_tokens(torch.as_tensor(tokens, device=device_of(model)))

@@ -52,8 +52,8 @@ def examine_encoder_decoder(subject: Subject[Counting]) -> Diagnosis:
         CountingHeads.of(subject, draw(subject, max(64, round(512 * subject.effort)), FIT_SEED))
     )
     doubt = _doubt(model, fit, bias, guessing=share(trained.counts == trained.counts.mode(0).values))
-    mechanism = UNDETERMINED if doubt else _mechanism(bias)
-    return Diagnosis(mechanism, doubt, fit, bias, task, formula, without_drift, trained, subject=subject)
+    verdict = UNDETERMINED if doubt else _mechanism(bias)
+    return Diagnosis(verdict, doubt, fit, bias, task, formula, without_drift, trained, subject=subject)
 
 
 def _doubt(model: EncoderDecoder, fit: Faithfulness, bias: BiasTokens, guessing: float) -> str | None:
@@ -82,6 +82,15 @@ def _mechanism(bias: BiasTokens) -> str:
         "attends to the ones inside it and to some bias tokens, and reads the count from the balance between "
         f"the two. {leaning[0].upper()}{leaning[1:]}."
     )
+
+
+def mechanism(subject: Subject[Counting]) -> str:
+    """A name that stays the same while the bias tokens' shares drift."""
+    diagnosis = examine(subject)
+    if diagnosis.doubt:
+        return UNDETERMINED
+    bias = diagnosis.bias
+    return "looks counts up" if len(bias.indirect) == len(bias.by_region) else "balances ones and bias"
 
 
 def measure(model: nn.Module, task: Counting) -> dict[str, Any]:
