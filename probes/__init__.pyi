@@ -13,6 +13,9 @@ from .causal.lens import LogitLens, logit_lens
 from .causal.neurons import Neurons, describe_neurons
 from .causal.patching import Patching, patch, patch_sweep
 from .causal.subspaces import steer, swap_subspace
+from .circuits.finding import find_circuit
+from .circuits.paths import patch_path
+from .circuits.result import Circuit
 from .hooks.sites import edit, list_sites
 from .linear.estimator import ProbeClassifier, ProbeRegressor
 from .linear.geometry import CodeGeometry, code_geometry
@@ -30,6 +33,7 @@ __all__ = [
     "Activations",
     "AttentionPattern",
     "CodeGeometry",
+    "Circuit",
     "Effect",
     "LogitLens",
     "Neurons",
@@ -60,6 +64,7 @@ __all__ = [
     "edit",
     "erase",
     "find_subspace",
+    "find_circuit",
     "fit_eraser",
     "fit_tensor_product",
     "linear_probe",
@@ -67,6 +72,7 @@ __all__ = [
     "logit_lens",
     "ov_table",
     "patch",
+    "patch_path",
     "patch_sweep",
     "probe_all",
     "qk_table",

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import workbench as wb
+from probes.circuits.patterns import Attending
 from workbench.automata import Simulation, construct, diagnose, extract, from_table, load
 from workbench.automata.algebra.quotients import abelian_classes
 from workbench.automata.diagnosis import heads, measure
@@ -142,8 +143,8 @@ def test_a_head_on_the_latest_wall_contact_is_recognised():
     uniform = (torch.ones(16, 16).tril() / torch.arange(1, 17)[:, None]).expand(20, -1, -1)
     events = heads._events(Subject(model, task), symbols)
     for given, role in ((pattern, "latest wall contact"), (uniform, "uniform counter")):
-        ideals = heads._ideals(given, symbols, events, everywhere)
-        matches = {name: heads._overlap(given, ideal, everywhere) for name, ideal in ideals.items()}
+        seen = Attending(given, symbols, everywhere, everywhere)
+        matches = {name: seen.match(ideal) for name, ideal in heads._ideals(seen, events).items()}
         assert heads._nearest(matches) == (role, pytest.approx(1))
 
 

@@ -6,10 +6,11 @@ import numpy as np
 import pandas as pd
 import torch
 import torch.nn.functional as F
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 import probes
+from probes.circuits.patterns import Attending, Ideal
 from probes.hooks.running import Feed, evaluating, forward, logits_of
 from probes.hooks.sites import beside_pattern
 from workbench.automata.diagnosis import in_symbols
@@ -22,9 +23,6 @@ COLUMNS = ["layer", "head", "role", "match", "intact", "ablated", "idealised", "
 MATCHES, RESEMBLES, MATTERS = 0.7, 0.3, 0.02
 COUNTER = "uniform counter"
 _LONGEST = 128
-
-Pattern = Float[Tensor, "batch query key"]
-Ideal = tuple[Pattern, Bool[Tensor, "batch query"]]
 
 
 def head_roles(subject: Simulator) -> pd.DataFrame:
@@ -55,8 +53,9 @@ def head_roles(subject: Simulator) -> pd.DataFrame:
         for head, (pattern, ablated) in enumerate(zip(patterns.unbind(1), ablations, strict=True)):
             role, match, idealised, confirmed = "dispensable", np.nan, np.nan, False
             if intact - ablated >= MATTERS:
-                ideals = _ideals(pattern, tokens, events, scored)
-                overlaps = torch.stack([_overlap(pattern, x, scored) for x in ideals.values()]).tolist()
+                seen = Attending(pattern, tokens, torch.ones_like(scored), scored)
+                ideals = _ideals(seen, events)
+                overlaps = torch.stack([seen.match(x) for x in ideals.values()]).tolist()
                 role, match = _nearest(dict(zip(ideals, overlaps, strict=True)))
                 if match >= RESEMBLES:
                     ideal = partial(_with_ideal, head=head, ideal=ideals[role])
@@ -89,37 +88,19 @@ def _events(subject: Simulator, symbols: Tensor) -> dict[str, Bool[Tensor, "batc
     }
 
 
-def _ideals(
-    pattern: Pattern, tokens: Int[Tensor, "batch key"], events: dict[str, Tensor], scored: Tensor
-) -> dict[str, Ideal]:
-    """Each role's ideal pattern, and the queries at which it says anything."""
-    size = tokens.shape[1]
-    places = torch.arange(size, device=tokens.device).expand_as(tokens)
-    on_scored = pattern * scored[..., None]
-    shares = [
-        on_scored.diagonal(-offset, 1, 2).sum() / scored[:, offset:].sum()
-        for offset in range(size - size // 8 - 1)
-    ]
-    offset = int(torch.stack(shares).argmax()) if shares else 0
-    keys = {f"fixed offset {offset}": places - offset}
-    keys |= {name: places.where(event, -1).cummax(1).values for name, event in events.items()}
-    ideals = {name: (F.one_hot(key.clamp(min=0), size).to(pattern), key >= 0) for name, key in keys.items()}
+def _ideals(seen: Attending, events: dict[str, Tensor]) -> dict[str, Ideal]:
+    """The general roles' fixed offset, and the roles that only an automaton's tokens define."""
+    places, offset = seen.place[:, 0], seen.commonest(seen.back)
+    latest = {name: places.where(event, -1).cummax(1).values for name, event in events.items()}
+    ideals = {f"fixed offset {offset}": seen.evenly(seen.back == offset)}
+    ideals |= {name: seen.evenly(seen.place == key[..., None]) for name, key in latest.items()}
 
     # A counter may weigh the symbols differently, and keep a sink on the first position.
-    types = F.one_hot((tokens + 1).where(places > 0, 0)).to(pattern)
-    even = ((pattern @ types) / types.cumsum(1).clamp(min=1)) @ types.mT
-    return ideals | {COUNTER: (even.tril(), places >= min(size // 4, size - 1))}
-
-
-def _overlap(pattern: Pattern, ideal: Ideal, scored: Tensor) -> Float[Tensor, ""]:
-    """The share of attention that lies where the ideal puts it. A sink on the first key is set aside."""
-    wanted, queries = ideal[0], ideal[1] & scored
-    spread = (wanted.amax(-1) < 1) & (wanted[..., 1:].sum(-1) > 0)
-    sink = torch.where(spread, pattern[..., 0], 0)
-    shared = torch.minimum(pattern, wanted).sum(-1) - sink
-    return shared.where(queries, 0).sum() / (1 - sink).where(queries, 0).sum().clamp(min=1e-6)
+    types = F.one_hot((seen.tokens + 1).where(places > 0, 0)).to(seen.pattern)
+    even = ((seen.pattern @ types) / types.cumsum(1).clamp(min=1)) @ types.mT
+    return ideals | {COUNTER: Ideal(even.tril(), places >= places.shape[1] // 4)}
 
 
 def _with_ideal(patterns: Float[Tensor, "batch head query key"], head: int, ideal: Ideal) -> Tensor:
-    patterns[:, head] = ideal[0].where(ideal[1][..., None], patterns[:, head])
+    patterns[:, head] = ideal.in_place_of(patterns[:, head])
     return patterns

@@ -1,0 +1,1 @@
+"""Circuits: the edges between a transformer's parts, path patching, the search, and head roles."""

@@ -1,0 +1,97 @@
+"""A circuit as a graph with layers as rows, and its direct effects on the logits."""
+
+import numpy as np
+import pandas as pd
+import plotly.graph_objects as go
+
+from probes import theme
+from probes.circuits.result import Circuit
+
+MOST_EDGES, _MOST_BARS = 50, 24
+_INPUTS = {
+    "q": ("into a query", theme.VERMILION, -1),
+    "k": ("into a key", theme.GREEN, 0),
+    "v": ("into a value", theme.BLUE, 1),
+    "": ("into an MLP or the logits", theme.GREY, 0),
+}
+# In pixels, which are also the units of the axes.
+_ROW, _COLUMN, _BOX, _HALF_HEIGHT = 88, 150, 60, 18
+
+
+def _placed(circuit: Circuit, edges: pd.DataFrame) -> pd.DataFrame:
+    """The drawn nodes, each with its `row` label and its centre."""
+    shown = {*edges["sender"], *edges["receiver"]}
+    shown.update(*(group for group in circuit.alternatives if shown.intersection(group)))
+    nodes = circuit.nodes[circuit.nodes["node"].isin(shown)].set_index("node")
+    rows = nodes.index.str.replace(r"^L(\d+)H\d+$", r"layer \1 heads", regex=True)
+    rows = rows.str.replace(r"^L(\d+)MLP$", r"layer \1 MLP", regex=True)
+    nodes = nodes.assign(row=rows.str.replace("^(embed|pos)$", "input", regex=True).str.replace("logits", "output"))
+    across = nodes.groupby("row").cumcount() - (nodes.groupby("row")["kept"].transform("size") - 1) / 2
+    return nodes.assign(x=across * _COLUMN, y=pd.factorize(nodes["row"])[0] * _ROW)
+
+
+def _curve(start: np.ndarray, end: np.ndarray, boxes: np.ndarray, taken: list[np.ndarray]) -> np.ndarray:
+    """The least bent arc that passes no box, and keeps clear of those drawn before it."""
+    t = np.linspace(0, 1, 41)[:, None]
+    bends = sorted(range(-448, 449, 14), key=abs)
+    arcs = start + t * (end - start) + np.multiply.outer(bends, 4 * t * (1 - t) * [1, 0])
+    gaps = np.abs(arcs[:, 2:-2, None] - boxes) - [_BOX + 8, _HALF_HEIGHT]
+    cost = 1e3 * (gaps < 0).all(3).sum((1, 2)) + np.abs(bends)
+    for other in taken:
+        cost += 12 * (np.abs(arcs[:, 8:-8, None] - other) < [6, 10]).all(3).any(2).sum(1)
+    return arcs[cost.argmin()]  # type: ignore[no-any-return]
+
+
+def graph(circuit: Circuit) -> go.Figure:
+    edges, figure = circuit.kept[:MOST_EDGES], go.Figure()
+    title = circuit.headline() + f". Its {MOST_EDGES} strongest are drawn" * (len(circuit.kept) > MOST_EDGES)
+    figure.update_xaxes(visible=False).update_yaxes(showgrid=False, showline=False, ticks="", tickvals=[])
+    if edges.empty:
+        return theme.style(figure, title, height=160)
+    nodes, arcs = _placed(circuit, edges), list[np.ndarray]()
+    centres, strongest = nodes[["x", "y"]], edges["score"].abs().max() or 1
+    for edge in edges.itertuples():
+        name, colour, port = _INPUTS[edge.input]
+        start, end = (centres.loc[node].to_numpy() for node in (edge.sender, edge.receiver))
+        start, end = start + np.array([0, _HALF_HEIGHT]), end + np.array([34 * port, -_HALF_HEIGHT])
+        arcs.append(arc := _curve(start, end, centres.to_numpy(), arcs))
+        figure.add_scatter(
+            x=arc[:, 0].round(1), y=arc[:, 1].round(1), mode="lines", name=name, legendgroup=name, opacity=0.85,
+            showlegend=all(trace.name != name for trace in figure.data), legendrank="qkv".find(edge.input or "_") % 4,
+            line={"color": colour, "width": 0.8 + 3.2 * (abs(edge.score) / strongest) ** 0.5},
+            hovertemplate=f"{edge.sender} → {edge.receiver} {edge.input}: {edge.score:.3g}<extra></extra>",
+        )  # fmt: skip
+    for node in nodes.itertuples():
+        others = [x for group in circuit.alternatives if node.Index in group for x in group if x != node.Index]
+        label = f"<b>{node.Index}</b>" + f" <i>or {'/'.join(others[:2])}</i>" * bool(others)
+        role = f"{node.role}{f', {node.detail}' * (node.role == 'fixed offset')}".replace("its own position", "self")
+        figure.add_shape(
+            type="rect", x0=node.x - _BOX, x1=node.x + _BOX, y0=node.y - _HALF_HEIGHT, y1=node.y + _HALF_HEIGHT,
+            fillcolor="#EAF3FA" if node.row.endswith("heads") else "#F3F3F3", opacity=1,
+            line={"color": theme.INK, "width": 1, "dash": "solid" if node.kept else "dot"},
+        )  # fmt: skip
+        text = label + f"<br>{role}" * bool(role)
+        figure.add_annotation(x=node.x, y=node.y, text=text, showarrow=False, font_size=11)
+    rows, top = nodes.drop_duplicates("row"), nodes["y"].max()
+    reach = max(280, nodes["x"].max() + _BOX + 10, np.abs(np.array(arcs)[..., 0]).max() + 10)
+    figure.update_yaxes(tickvals=rows["y"], ticktext=rows["row"], range=[-_HALF_HEIGHT - 4, top + _HALF_HEIGHT + 4])
+    legend = {"orientation": "h", "y": 0, "yanchor": "top", "itemsizing": "constant"}
+    figure.update_layout(xaxis_range=[-reach, reach], width=2 * reach + 130, legend=legend, showlegend=True)
+    return theme.style(figure, title, height=int(top * (0.85 if top < 12 * _ROW else 0.75)) + 190)
+
+
+def attribution(circuit: Circuit) -> go.Figure:
+    nodes = circuit.nodes.dropna(subset="logit")
+    if nodes.empty:
+        return graph(circuit)
+    top = nodes.loc[nodes["logit"].idxmax()]
+    title = f"{top['node']} writes {top['logit'] / nodes['logit'].sum():.0%} of the change in the answer's logit"
+    nodes, figure = nodes.loc[nodes["logit"].abs().nlargest(_MOST_BARS).index].sort_index(), go.Figure()
+    for kept, name, colour in ((True, "in the circuit", theme.BLUE), (False, "outside it", theme.LIGHT_GREY)):
+        own = nodes[nodes["kept"] == kept]
+        figure.add_bar(x=own["node"], y=own["logit"], name=name, marker_color=colour)
+    figure.update_layout(barmode="relative").update_xaxes(categoryorder="array", categoryarray=nodes["node"])
+    return theme.style(figure, title, "part of the model", "direct effect on the logit difference")
+
+
+VIEWS = {"graph": graph, "attribution": attribution}

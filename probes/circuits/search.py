@@ -1,0 +1,176 @@
+"""Score the edges, and cut as many as the model's answers allow."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from probes.causal.scoring import Metric
+from probes.circuits.experiment import Experiment
+from probes.circuits.graph import Gates
+from probes.circuits.pairs import Pairs
+from probes.circuits.parts import MLP
+from probes.hooks.running import moved, with_progress
+from probes.precision import widened
+
+Scores = Float[np.ndarray, "input receiver sender"]
+Kept = Bool[np.ndarray, "*item"]
+# Shares of the way from source to base at which a gradient is taken. KL has none at the base itself.
+_WAY = (0.1, 0.3, 0.5, 0.7, 0.9)
+_STRONG, _NEURON_TRIALS = 0.05, 64
+
+
+def smooth(metric: Metric) -> Metric:
+    """What ranks edges: a count of answers has no gradient, and too many ties."""
+    return "kl" if metric in ("agreement", "accuracy") else metric
+
+
+def cut_alone(experiment: Experiment, edges: Gates, metric: Metric) -> Scores:
+    """How far the metric falls when each edge is the only one that is cut."""
+    everything, falls = experiment.graph.edges, []
+    for number, pairs in enumerate(experiment.batches):
+        intact, totals = pairs.run(everything), []
+        for edge in with_progress(list(zip(*edges.nonzero(), strict=True)), "cutting edges"):
+            gates = everything.copy()
+            gates[edge] = False
+            totals.append(experiment.measure(metric, number, pairs.run(gates, since=intact).logits).sum())
+        falls.append(experiment.measure(metric, number, intact.logits).sum() - torch.stack(totals))
+    scores = np.zeros(edges.shape)
+    scores[edges] = torch.stack(falls).sum(0).cpu().numpy()
+    return scores
+
+
+def integrated_gradients(experiment: Experiment, edges: Gates, metric: Metric) -> Scores:
+    """EAP-IG (Hanna et al. 2024): a sender's change times the mean gradient at its receiver's input."""
+    graph = experiment.graph
+    scores = widened(experiment.batches[0].logits.new_zeros(edges.shape))
+    for number, pairs in enumerate(with_progress(experiment.batches, "ranking edges")):
+        sums: list[Tensor] = []
+        for share in _WAY:
+            embeddings = {node: partial(_scaled, node, share) for node in range(graph.branches[0].start)}
+            inputs: list[tuple[list[int], Tensor]] = []
+            with torch.enable_grad():
+                total = experiment.measure(metric, number, pairs.run(graph.edges, embeddings, None, inputs).logits)
+                found = _gradients(total.sum(), [x for _, x in inputs])
+            sums = [x + y for x, y in zip(sums, found, strict=True)] if sums else found
+        changes = torch.stack([pairs.change(node) for node in range(len(graph.names) - 1)])
+        for (nodes, _), gradient in zip(inputs, sums, strict=True):
+            senders = changes[: nodes[0]]
+            senders = senders if gradient.shape[2:] == senders.shape[1:] else senders[:, :, pairs.window]
+            own = widened(gradient).flatten(2) @ widened(senders).flatten(1).T
+            scores[: len(own), nodes[0] : nodes[-1] + 1, : nodes[0]] += own / len(_WAY)
+    return np.where(edges, scores.cpu().double().numpy(), 0)
+
+
+def _scaled(node: int, share: float, pairs: Pairs) -> Tensor:
+    return (share * pairs.change(node)).requires_grad_()
+
+
+def _gradients(total: Tensor, inputs: list[Tensor]) -> list[Tensor]:
+    if not total.requires_grad:
+        raise ValueError("the metric has no gradient, and a model this large is ranked by one; use 'kl'")
+    return list(torch.autograd.grad(total, inputs, materialize_grads=True))
+
+
+def pruned(
+    kept: Kept,
+    scores: Float[np.ndarray, "*item"],
+    holds: Callable[[Kept], bool],
+    trials: float,
+    tidy: Callable[[Kept], Kept] = np.copy,
+) -> Kept:
+    """Cut items in blocks, the weakest first, and halve a block that cannot go. Stop after `trials` tests.
+
+    Given enough of them, no single item can be cut from what is left. Strong items go only one at a time:
+    with its queries and keys both cut, an induction head would borrow the source's pattern and seem to work.
+    """
+    order, tried, before = np.argsort(np.abs(scores), axis=None, kind="stable"), {kept.tobytes()}, None
+    while before is not kept:
+        before, left = kept, order[kept.flat[order]]
+        strong = np.abs(scores.flat[left]) > _STRONG
+        blocks = [*left[strong][::-1, None], left[~strong]]
+        while blocks and len(tried) <= trials:
+            block, fewer = blocks.pop(), kept.copy()
+            fewer.flat[block] = False
+            if (fewer := tidy(fewer)).tobytes() not in tried:
+                tried.add(fewer.tobytes())
+                kept = fewer if holds(fewer) else kept
+            if len(block) > 1 and kept.flat[block].any():
+                blocks += reversed(np.array_split(block, 2))
+    return kept
+
+
+def fewest_edges(
+    experiment: Experiment, edges: Gates, scores: Scores, metric: Metric, keep: float, trials: float
+) -> Gates:
+    full, empty = (experiment.total(metric, x) for x in (experiment.on_base, experiment.on_source))
+
+    def holds(gates: Gates) -> bool:
+        total, same = experiment.scores([metric, "answers"], experiment.run(gates)).sum(1)
+        # A circuit that overshoots has lost the parts that hold the answer back.
+        close = abs(total - full) <= _slack(keep) * abs(full - empty)
+        # A confident model's KL on the source is so large that a small share of it hides many changed answers.
+        if close := close and (metric != "kl" or same >= keep * experiment.n_answers):
+            experiment.settle()
+        return bool(close)
+
+    return pruned(experiment.graph.trimmed(edges), scores, holds, trials, experiment.graph.trimmed)
+
+
+def _slack(keep: float) -> float:
+    """Rounding alone must not keep every edge."""
+    return max(1 - keep, 1e-6)
+
+
+def fewest_neurons(
+    experiment: Experiment, node: int, metric: Metric, keep: float
+) -> tuple[Float[np.ndarray, " neuron"], Kept]:
+    """Each neuron's share of an MLP's effect, by integrated gradients, and the fewest that keep the effect."""
+    edges, like = experiment.graph.edges, experiment.batches[0].streams[0]
+    branch = experiment.batches[0].locate(node)[0]
+
+    def written(gates: Tensor, pairs: Pairs) -> Tensor:
+        assert isinstance(mlp := pairs.parts[branch], MLP)
+        ours, theirs = (mlp.neurons(streams[branch])[0] for streams in (pairs.streams, pairs.source_streams))
+        return mlp.write(theirs + gates * (ours - theirs))[0] - mlp.write(theirs)[0]
+
+    def total(kept: Kept) -> float:
+        gates = moved(torch.from_numpy(kept).to(like.dtype), like.device)
+        return experiment.total(metric, experiment.run(edges, {node: partial(written, gates)}))
+
+    assert isinstance(mlp := experiment.batches[0].parts[branch], MLP)
+    width = mlp.write.shapes[0][-1]
+    scores = widened(like.new_zeros(width))
+    for number, pairs in enumerate(experiment.batches):
+        for share in _WAY:
+            with torch.enable_grad():
+                gates = like.new_full([width], share).requires_grad_()
+                logits = pairs.run(edges, {node: partial(written, gates)}).logits
+                scores += _gradients(experiment.measure(smooth(metric), number, logits).sum(), [gates])[0]
+    shares, every = (scores / scores.sum()).nan_to_num(0, 0, 0).cpu().double().numpy(), np.ones(width, bool)
+    full, empty = total(every), total(~every)
+    experiment.settle()
+    kept = pruned(every, shares, lambda x: abs(total(x) - full) <= _slack(keep) * abs(full - empty), _NEURON_TRIALS)
+    return shares, kept
+
+
+def attribution(experiment: Experiment) -> Float[np.ndarray, " node"]:
+    """What each node adds, along the direct path, to the logit of the base's answer less that of the source's.
+
+    The gradient is integrated through the final norm, so the nodes add up to the whole change in it.
+    """
+    nodes, totals, counts = range(len(experiment.graph.names) - 1), [], []
+    for pairs, theirs in zip(experiment.batches, experiment.on_source, strict=True):
+        answers = torch.stack([pairs.logits.argmax(1), theirs.argmax(1)], 1)
+        start, end = (streams[-1][:, pairs.window] for streams in (pairs.source_streams, pairs.streams))
+        gradient = torch.zeros_like(start)
+        for share in _WAY:
+            with torch.enable_grad():
+                both = pairs.read_out(final := start.lerp(end, share).requires_grad_()).gather(1, answers)
+                gradient += _gradients((both[:, 0] - both[:, 1]).sum(), [final])[0] / len(_WAY)
+        totals.append(torch.stack([widened(pairs.change(n)[:, pairs.window] * gradient).sum() for n in nodes]))
+        counts.append((answers[:, 0] != answers[:, 1]).sum())
+    return np.append((sum(totals) / sum(counts)).cpu().double().numpy(), np.nan)  # type: ignore[attr-defined]
