@@ -1,7 +1,7 @@
 """`python -m benchmarks [GROUP ...] [--device D] [--threads N]` prints the table of docs/performance.md.
 
 `python -m benchmarks published FOLDER` prints that of docs/diagnose.md, and `python -m benchmarks busy` the
-times on a busy machine.
+times on a busy machine. `ioi` and `wiring` give the figures of docs/circuits.md.
 """
 
 import argparse
@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import busy, decoding, instruments, published, recurrent, training
+from benchmarks import busy, circuits, decoding, instruments, ioi, published, recurrent, training, wiring
 from benchmarks.comparison import Comparison, timer
 from workbench.devices import describe_device, keep_freed_memory, resolve_device
 from workbench.training.graphs import own_stream
@@ -22,6 +22,7 @@ GROUPS: dict[str, Callable[[torch.device], Iterable[Comparison]]] = {
     "seeds": training.many_seeds,
     "training": training.comparisons,
     "instruments": instruments.comparisons,
+    "circuits": circuits.comparisons,
     "recurrent": recurrent.comparisons,
     "decoding": decoding.comparisons,
 }
@@ -50,6 +51,12 @@ def main() -> int:
     if sys.argv[1:2] == ["busy"]:
         del sys.argv[1]
         return busy.main()
+    if sys.argv[1:] == ["ioi"]:
+        return ioi.run()
+    if sys.argv[1:2] == ["wiring"]:
+        parser = argparse.ArgumentParser(prog="python -m benchmarks wiring")
+        parser.add_argument("--out", required=True, type=Path, help="the JSON file to write")
+        return wiring.run(parser.parse_args(sys.argv[2:]).out)
     if sys.argv[1:2] == ["published"]:
         parser = argparse.ArgumentParser(prog="python -m benchmarks published")
         parser.add_argument("folder", type=Path, help="holds arena/, huang/, gross/ and zhong/")

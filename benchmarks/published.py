@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 import workbench as wb
 from benchmarks.published_tasks import Addition, Pair, Palindromes, Prompted, RunningSum, Sorting
+from benchmarks.wiring import Edge, kept_edges
 
 MOST_SECONDS, MOST_BYTES, LARGEST_GAP = 30, 2e9, 1e-3
 State = dict[str, Tensor]
@@ -27,20 +28,40 @@ State = dict[str, Tensor]
 
 @dataclass(frozen=True)
 class Published:
-    """`expected` is the share of whole sequences that are right, with no shift and then under each."""
+    """`expected` is the share of whole sequences that are right, with no shift and then under each.
+
+    `roles` and `edges` are what the authors found, and must be in the diagnosis's circuit.
+    """
 
     task: wb.Task
     expected: tuple[float, ...]
     keywords: dict[str, Any] = field(default_factory=dict)
+    roles: dict[str, str] = field(default_factory=dict)
+    edges: tuple[Edge, ...] = ()
 
 
 MODELS = {
-    "arena/cumsum_model.pt": Published(RunningSum(), (1,)),
+    "arena/cumsum_model.pt": Published(
+        RunningSum(),
+        (1,),
+        roles={"L0H0": "uniform mean"},
+        edges=(("embed", "L0H0", "v"), ("L0H0", "L0MLP", "")),
+    ),
     "arena/sorted_list_model.pt": Published(Sorting(), (0.989, 0)),
-    "arena/palindrome_classifier.pt": Published(Palindromes(), (0.999,)),
+    "arena/palindrome_classifier.pt": Published(
+        Palindromes(),
+        (0.999,),
+        roles={"L0H0": "mirror"},
+        edges=(("L0H0", "L1H0", "k"), ("L0H0", "L1H0", "v"), ("L1H0", "logits", "")),
+    ),
     "arena/sum_model.pt": Published(Addition(), (0.9998,)),
-    "huang/majority": Published(Prompted(operation="majority"), (1, 1, 1)),
-    "huang/copy": Published(Prompted(operation="copy"), (1, 1, 0.99)),
+    "huang/majority": Published(Prompted(operation="majority"), (1, 1, 1), roles={"L0H0": "uniform mean"}),
+    "huang/copy": Published(
+        Prompted(operation="copy"),
+        (1, 1, 0.99),
+        roles={"L0H0": "previous token", "L1H0": "induction"},
+        edges=(("embed", "L0H0", "v"), ("L0H0", "L1H0", "k"), ("L1H0", "logits", "")),
+    ),
     "huang/copy-step-1100": Published(Prompted(operation="copy"), (0.26, 0, 0)),
     "huang/interleaved": Published(Prompted(operation="interleaved"), (1, 1, 0.92)),
     "huang/interleaved-brittle": Published(Prompted(operation="interleaved"), (1, 0.74, 0.19)),
@@ -110,6 +131,15 @@ def _reference(path: Path, case: Published, tokens: Tensor) -> Tensor:
     return classic_logits(turned, tokens, causal=False, **case.keywords)
 
 
+def _circuit(diagnosis: wb.Diagnosis, case: Published) -> tuple[str, bool]:
+    """The circuit in a few words, and whether it holds all that the authors found."""
+    if (circuit := diagnosis.results.get("circuit")) is None:
+        return "left out", not case.roles
+    roles = {row.node: row.role for row in circuit.nodes.itertuples() if row.kept and row.role}
+    words = ", ".join([f"{len(circuit.kept)} of {len(circuit.edges)} edges", *map(" ".join, roles.items())])
+    return words, case.roles.items() <= roles.items() and set(case.edges) <= kept_edges(circuit)
+
+
 def _row(folder: Path, name: str, pages: Path | None) -> tuple[str, bool]:
     path, case = folder / name, MODELS[name]
     with redirect_stdout(sys.stderr):
@@ -135,8 +165,9 @@ def _row(folder: Path, name: str, pages: Path | None) -> tuple[str, bool]:
         for a, b in zip(measured, case.expected, strict=True)
     )
     shares = (" / ".join(f"{share:.1%}" for share in values) for values in (measured, case.expected))
-    line = f"| `{name}` | {gap:.0e} | {' | '.join(shares)} | {seconds:.1f} | {memory / 1e9:.2f} |"
-    return line, agree and gap <= LARGEST_GAP and seconds < MOST_SECONDS and memory < MOST_BYTES
+    circuit, recovered = _circuit(diagnosis, case)
+    line = f"| `{name}` | {gap:.0e} | {' | '.join(shares)} | {circuit} | {seconds:.1f} | {memory / 1e9:.2f} |"
+    return line, agree and recovered and gap <= LARGEST_GAP and seconds < MOST_SECONDS and memory < MOST_BYTES
 
 
 def run(folder: Path, pages: Path | None) -> int:
@@ -144,8 +175,8 @@ def run(folder: Path, pages: Path | None) -> int:
         print(f"error: {folder} has no {missing[0]}; docs/diagnose.md lists the models", file=sys.stderr)
         return 2
     print(
-        "| Model | Largest logit gap | Whole sequences right | Published | Seconds | GB |\n"
-        + "|---" * 6
+        "| Model | Largest logit gap | Whole sequences right | Published | Circuit | Seconds | GB |\n"
+        + "|---" * 7
         + "|"
     )
     missed = False

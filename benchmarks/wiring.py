@@ -69,11 +69,15 @@ def true_edges(model: wb.HookedTransformer, base: wb.Batch, source: wb.Batch) ->
 
     for layer, block in reversed(list(enumerate(model.blocks))):
         if model.cfg.d_mlp:
-            units = block.mlp.W_out[:, read_from(f"L{layer}MLP", varies[f"blocks.{layer}.hook_mlp_out"])].any(1)
+            units = block.mlp.W_out[:, read_from(f"L{layer}MLP", varies[f"blocks.{layer}.hook_mlp_out"])].any(
+                1
+            )
             readers[f"L{layer}MLP", ""] = block.mlp.W_in[:, units].any(1)
         attention, found = block.attn, {}
         for head, written in enumerate(varies[f"blocks.{layer}.attn.hook_result"]):
-            if (values := attention.W_O[head][:, read_from(name := f"L{layer}H{head}", written)].any(1)).any():
+            if (
+                values := attention.W_O[head][:, read_from(name := f"L{layer}H{head}", written)].any(1)
+            ).any():
                 found |= {(name, "q"): attention.W_Q[head].any(1), (name, "k"): attention.W_K[head].any(1)}
                 found[name, "v"] = attention.W_V[head][:, values].any(1)
         readers |= found
@@ -96,15 +100,25 @@ def run(out: Path) -> int:
     rows = []
     for seed, (made, name, model, task) in enumerate(constructed()):
         model, (base, source) = with_unread_heads(model, seed), pairs_of(task, PAIRS, seed)
-        circuit, truth = probes.find_circuit(rotated(model, seed), base, source), true_edges(model, base, source)
+        circuit, truth = (
+            probes.find_circuit(rotated(model, seed), base, source),
+            true_edges(model, base, source),
+        )
         kept, untrained = kept_edges(circuit), probes.find_circuit(model.cfg.build(seed), base, source)
         rows.append(
-            {"made": made, "task": name, "length": task.length, "edges": len(circuit.edges), "true": len(truth)}
+            {
+                "made": made,
+                "task": name,
+                "length": task.length,
+                "edges": len(circuit.edges),
+                "true": len(truth),
+            }
             | {"kept": len(kept), "right": len(kept & truth), "faithfulness": round(circuit.faithfulness, 4)}
             | {"kept_untrained": len(untrained.kept)}
         )
         print(*rows[-1].values(), "missed:", sorted(truth - kept), "extra:", sorted(kept - truth), flush=True)
     command = f"python -m benchmarks wiring --out {out.as_posix()}"
+    out.parent.mkdir(parents=True, exist_ok=True)
     write_json(out, {"format_version": 1, "command": command, "pairs": PAIRS, "models": rows})
     total = pd.DataFrame(rows).sum(numeric_only=True)
     precision, recall = total["right"] / total["kept"], total["right"] / total["true"]

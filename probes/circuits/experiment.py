@@ -43,7 +43,10 @@ class Experiment:
 
     def first(self, n_tokens: int) -> "Experiment":
         """On as few batches as hold that many tokens."""
-        part, n = copy.copy(self), 1 + int((np.cumsum([x.real.numel() for x in self.batches]) < n_tokens).sum())
+        part, n = (
+            copy.copy(self),
+            1 + int((np.cumsum([x.real.numel() for x in self.batches]) < n_tokens).sum()),
+        )
         part.rows, part.batches, part.since = self.rows[:n], self.batches[:n], [None] * len(self.rows[:n])
         part.keeps = True
         vars(part).pop("on_source", None)
@@ -52,8 +55,8 @@ class Experiment:
     def measure(self, metric: Metric, number: int, logits: Logits) -> Float[Tensor, " pair"]:
         """One batch's scores, each a sum over a sequence's answers.
 
-        Beside `METRICS` there are "answers", how many are the intact model's, and the total variation
-        "distance" from its probabilities.
+        Beside `METRICS` there are "answers", how many are the intact model's; "upsets", how many it finds
+        under half as likely as its own; and the total variation "distance" from its probabilities.
         """
         pairs, rows, n_outputs = self.batches[number], self.rows[number], self.targets.shape[1]
         if callable(metric):
@@ -67,6 +70,8 @@ class Experiment:
             each = (wanted.exp() * (logits.log_softmax(1) - wanted)).sum(1)
         elif metric == "distance":
             each = (logits.softmax(1) - intact.softmax(1)).abs().sum(1) / 2
+        elif metric == "upsets":
+            each = ((intact.gather(1, logits.argmax(1, True))[:, 0] - intact.amax(1)).exp() < 0.5).to(logits)
         elif metric == "loss":
             each = logits.log_softmax(1).gather(1, self.targets[rows].flatten()[pairs.places, None])[:, 0]
         else:

@@ -25,7 +25,9 @@ def _placed(circuit: Circuit, edges: pd.DataFrame) -> pd.DataFrame:
     nodes = circuit.nodes[circuit.nodes["node"].isin(shown)].set_index("node")
     rows = nodes.index.str.replace(r"^L(\d+)H\d+$", r"layer \1 heads", regex=True)
     rows = rows.str.replace(r"^L(\d+)MLP$", r"layer \1 MLP", regex=True)
-    nodes = nodes.assign(row=rows.str.replace("^(embed|pos)$", "input", regex=True).str.replace("logits", "output"))
+    nodes = nodes.assign(
+        row=rows.str.replace("^(embed|pos)$", "input", regex=True).str.replace("logits", "output")
+    )
     across = nodes.groupby("row").cumcount() - (nodes.groupby("row")["kept"].transform("size") - 1) / 2
     return nodes.assign(x=across * _COLUMN, y=pd.factorize(nodes["row"])[0] * _ROW)
 
@@ -62,9 +64,13 @@ def graph(circuit: Circuit) -> go.Figure:
             hovertemplate=f"{edge.sender} → {edge.receiver} {edge.input}: {edge.score:.3g}<extra></extra>",
         )  # fmt: skip
     for node in nodes.itertuples():
-        others = [x for group in circuit.alternatives if node.Index in group for x in group if x != node.Index]
+        others = [
+            x for group in circuit.alternatives if node.Index in group for x in group if x != node.Index
+        ]
         label = f"<b>{node.Index}</b>" + f" <i>or {'/'.join(others[:2])}</i>" * bool(others)
-        role = f"{node.role}{f', {node.detail}' * (node.role == 'fixed offset')}".replace("its own position", "self")
+        role = f"{node.role}{f', {node.detail}' * (node.role == 'fixed offset')}".replace(
+            "its own position", "self"
+        )
         figure.add_shape(
             type="rect", x0=node.x - _BOX, x1=node.x + _BOX, y0=node.y - _HALF_HEIGHT, y1=node.y + _HALF_HEIGHT,
             fillcolor="#EAF3FA" if node.row.endswith("heads") else "#F3F3F3", opacity=1,
@@ -74,7 +80,9 @@ def graph(circuit: Circuit) -> go.Figure:
         figure.add_annotation(x=node.x, y=node.y, text=text, showarrow=False, font_size=11)
     rows, top = nodes.drop_duplicates("row"), nodes["y"].max()
     reach = max(280, nodes["x"].max() + _BOX + 10, np.abs(np.array(arcs)[..., 0]).max() + 10)
-    figure.update_yaxes(tickvals=rows["y"], ticktext=rows["row"], range=[-_HALF_HEIGHT - 4, top + _HALF_HEIGHT + 4])
+    figure.update_yaxes(
+        tickvals=rows["y"], ticktext=rows["row"], range=[-_HALF_HEIGHT - 4, top + _HALF_HEIGHT + 4]
+    )
     legend = {"orientation": "h", "y": 0, "yanchor": "top", "itemsizing": "constant"}
     figure.update_layout(xaxis_range=[-reach, reach], width=2 * reach + 130, legend=legend, showlegend=True)
     return theme.style(figure, title, height=int(top * (0.85 if top < 12 * _ROW else 0.75)) + 190)
@@ -85,7 +93,9 @@ def attribution(circuit: Circuit) -> go.Figure:
     if nodes.empty:
         return graph(circuit)
     top = nodes.loc[nodes["logit"].idxmax()]
-    title = f"{top['node']} writes {top['logit'] / nodes['logit'].sum():.0%} of the change in the answer's logit"
+    title = (
+        f"{top['node']} writes {top['logit'] / nodes['logit'].sum():.0%} of the change in the answer's logit"
+    )
     nodes, figure = nodes.loc[nodes["logit"].abs().nlargest(_MOST_BARS).index].sort_index(), go.Figure()
     for kept, name, colour in ((True, "in the circuit", theme.BLUE), (False, "outside it", theme.LIGHT_GREY)):
         own = nodes[nodes["kept"] == kept]

@@ -16,9 +16,8 @@ from probes.causal.scoring import Metric, Scoring, metric_name, targets_of
 from probes.circuits import roles, search
 from probes.circuits.experiment import METRICS, Experiment
 from probes.circuits.graph import INPUTS, Gates, Graph
-from probes.circuits.pairs import replaying
+from probes.circuits.pairs import output_shape, replaying
 from probes.circuits.result import Circuit
-from probes.hooks.padding import output_shape
 from probes.hooks.positions import Positions
 from probes.hooks.running import IGNORE, Inputs, as_tensor, evaluating, moved
 
@@ -49,10 +48,10 @@ def find_circuit(
             scored, and one target for each sequence is for its last token. A model that does no better than
             guessing them has no circuit. Without targets, every output is scored.
         keep: the faithfulness to reach, where 0 is the metric with every edge cut and 1 with none.
-        metric: "kl" from the model's own output, with which that share of its answers must stay the same
-            too; "agreement", the share of sequences on which they all do; "accuracy"; "loss"; or
+        metric: "kl" from the model's own output, with which that share of its answers must stay too,
+            near-ties aside; "agreement", the share of sequences on which they all do; "accuracy"; "loss"; or
             `metric(logits, targets)`, one number per sequence.
-        output: score only these positions, such as -1.
+        output: score only these positions, such as -1. A function as the metric gets zeros at the others.
         trials: how many circuits the search may run. With fewer than three for each edge, edges are ranked
             by EAP-IG. By default there is no limit up to 2,000 edges, and beyond that it falls with size.
     """
@@ -83,7 +82,9 @@ def find_circuit(
             raise ValueError("the metric is the same on base and source, so no edge can be seen to matter")
 
     size = sum(weight.numel() for weight in model.parameters())
-    limit = trials or (math.inf if varying.sum() <= MOST_EXACT else min(max(_WORK // size, FEWEST_TRIALS), 1000))
+    limit = trials or (
+        math.inf if varying.sum() <= MOST_EXACT else min(max(_WORK // size, FEWEST_TRIALS), 1000)
+    )
     exact, ranking = limit >= 3 * varying.sum(), search.smooth(metric)
     scores = (search.cut_alone if exact else search.integrated_gradients)(fitting, varying, ranking)
     scores /= fitting.total(ranking, fitting.on_base) - fitting.total(ranking, fitting.on_source)
@@ -92,7 +93,9 @@ def find_circuit(
     edges, table = _edges(graph, scores, kept, varying), _tested(testing, kept, varying, metric, seed)
     nodes = _nodes(graph, edges).assign(logit=search.attribution(testing))
     heads = [n for n in nodes["score"].argsort(kind="stable") if n in graph.heads and varying[..., n].any()]
-    fitting, testing = (half.first(_ROLE_TOKENS if limit >= 4 * len(heads) else 1) for half in (fitting, testing))
+    fitting, testing = (
+        half.first(_ROLE_TOKENS if limit >= 4 * len(heads) else 1) for half in (fitting, testing)
+    )
     testing.run(graph.edges)
     testing.settle()
     groups = roles.alternatives(testing, heads) if limit >= 4 * len(heads) else []
@@ -120,13 +123,16 @@ def _halves(
         raise ValueError(f"the metric {metric!r} needs targets; 'agreement' and 'kl' do not")
     with evaluating(model):
         editor = Editor(model, ":input", feed, only_reads=True)
-        shape = output_shape(model, feed)[1:]
+        shape = output_shape(model, feed)
         if targets is not None and not callable(metric) and len(shape) == 2:
             if (targets := as_tensor(targets, "targets")).ndim == 1:
                 targets, output = targets[:, None].expand(-1, shape[0]), -1 if output is None else output
-        kind = metric if callable(metric) else "accuracy"
-        given = Scoring.of(editor, feed, {}, targets, kind, output, None).targets
-    marks = feed.main.new_zeros(len(feed), shape[:-1].numel()) if callable(metric) else given.view(len(feed), -1)
+        given = marks = Scoring.of(
+            editor, feed, {}, None if callable(metric) else targets, "accuracy", output, None
+        ).targets
+        if callable(metric) and targets is not None:
+            given = Scoring.of(editor, feed, {}, targets, metric, None, None).targets
+    marks = marks.view(len(feed), -1)
     rows = (marks != IGNORE).any(1).nonzero()[:, 0].cpu()
     if len(rows) < 2:
         raise ValueError("a circuit is found on some pairs and tested on others, so it needs at least two")
@@ -141,12 +147,15 @@ def _guessing(*halves: Experiment) -> str:
     targets = torch.cat([half.targets[half.targets != IGNORE] for half in halves]).cpu()
     shares = targets.bincount() / len(targets)
     accuracy, likelihood = (
-        sum(half.total(metric, half.on_base) for half in halves) / len(targets) for metric in ("accuracy", "loss")
+        sum(half.total(metric, half.on_base) for half in halves) / len(targets)
+        for metric in ("accuracy", "loss")
     )
     guess = float(shares.max())
     if 1 - accuracy <= (1 - guess) / 2 or -likelihood < 0.9 * float(torch.special.entr(shares).sum()):
         return ""
-    return f"the model gets {accuracy:.0%} of the answers right, and the commonest answer would get {guess:.0%}"
+    return (
+        f"the model gets {accuracy:.0%} of the answers right, and the commonest answer would get {guess:.0%}"
+    )
 
 
 def _edges(graph: Graph, scores: search.Scores, kept: Gates, varying: Gates) -> pd.DataFrame:
@@ -160,9 +169,16 @@ def _edges(graph: Graph, scores: search.Scores, kept: Gates, varying: Gates) -> 
 
 def _nodes(graph: Graph, edges: pd.DataFrame) -> pd.DataFrame:
     names, kept = pd.Series(graph.names), edges[edges["kept"]]
-    strongest = names.map(edges["score"].abs().groupby(edges["sender"]).max())
-    table = pd.DataFrame({"node": names, "role": "", "kept": names.isin([*kept["sender"], *kept["receiver"]])})
-    return table.assign(score=strongest.fillna(0), logit=math.nan, detail="", writes="")
+    ends = edges.melt("score", ["sender", "receiver"])
+    table = pd.DataFrame(
+        {"node": names, "role": "", "kept": names.isin([*kept["sender"], *kept["receiver"]])}
+    )
+    return table.assign(
+        score=names.map(ends["score"].abs().groupby(ends["value"]).sum()),
+        logit=math.nan,
+        detail="",
+        writes="",
+    )
 
 
 def _controls(rows: list[tuple[Any, ...]]) -> pd.DataFrame:
@@ -170,7 +186,10 @@ def _controls(rows: list[tuple[Any, ...]]) -> pd.DataFrame:
 
 
 def _tested(testing: Experiment, kept: Gates, varying: Gates, metric: Metric, seed: int) -> pd.DataFrame:
-    conditions, random = [("circuit", kept), ("without the circuit", varying & ~kept)], np.random.default_rng(seed)
+    conditions, random = (
+        [("circuit", kept), ("without the circuit", varying & ~kept)],
+        np.random.default_rng(seed),
+    )
     for _ in range(_RANDOM_CIRCUITS):
         gates = np.zeros_like(kept)
         gates[varying] = random.permutation(kept[varying])
@@ -179,12 +198,16 @@ def _tested(testing: Experiment, kept: Gates, varying: Gates, metric: Metric, se
     rows = []
     for name, gates in conditions:
         own, same = testing.scores([metric, "answers"], testing.run(testing.graph.trimmed(gates)))
-        rows.append((name, gates.sum(), *intervals.ratio(own - empty, full - empty), same.sum() / testing.n_answers))
+        rows.append(
+            (name, gates.sum(), *intervals.ratio(own - empty, full - empty), same.sum() / testing.n_answers)
+        )
     return _controls(rows)
 
 
 @replaying()
-def _neurons(halves: Callable[[], tuple[Experiment, ...]], metric: Metric, keep: float, name: str) -> pd.DataFrame:
+def _neurons(
+    halves: Callable[[], tuple[Experiment, ...]], metric: Metric, keep: float, name: str
+) -> pd.DataFrame:
     fitting = halves()[0]
     scores, kept = search.fewest_neurons(fitting, fitting.graph.number(name), metric, keep)
     table = pd.DataFrame({"neuron": range(len(kept)), "score": scores, "kept": kept})

@@ -9,19 +9,19 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 
-from probes.circuits.graph import Gates, Graph
+from probes.circuits.graph import INPUTS, Gates, Graph
 from probes.circuits.parts import MLP, Heads, by_row, close
 from probes.circuits.tape import Replay
 from probes.circuits.wiring import Stream, Wiring, not_additive
 from probes.hooks.limits import require_fit
 from probes.hooks.padding import padding_of, sees_padding, stripped
-from probes.hooks.running import Feed, default_batch_size, moved
+from probes.hooks.running import Feed, default_batch_size, evaluating, forward, logits_of, moved
 
 # For some nodes, what to write in place of their own output, less what they write on the source.
 Overrides = Mapping[int, Callable[["Pairs"], Stream]]
 Logits = Float[Tensor, "answer classes"]
 # Entries of the stream in one batch, counted once for each node.
-_CPU_ENTRIES, _GPU_ENTRIES = 2**25, 2**27
+_CPU_ENTRIES, _GPU_ENTRIES = 2**24, 2**27
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +37,9 @@ class Run:
 class Pairs:
     """One batch of pairs. `places` gives each output that is wanted a number from 0, and the others -1."""
 
-    def __init__(self, model: nn.Module, base: Feed, source: Feed, places: Tensor, like: "Pairs | None") -> None:
+    def __init__(
+        self, model: nn.Module, base: Feed, source: Feed, places: Tensor, like: "Pairs | None"
+    ) -> None:
         wiring, theirs = Wiring(model, base), Wiring(model, source)
         self.graph: Graph = like.graph if like else Graph.of(wiring)
         self.parts: list[Heads | MLP] = []
@@ -47,7 +49,9 @@ class Pairs:
             self.parts.append(Heads(wiring, branch, shared) if branch.attention else MLP(wiring, branch))
         # Positions that the model adds, such as a start token, come first.
         added = (wiring.stream(wiring.final).shape[1] - base.length, 0)
-        real = [x.main.new_ones(len(x), x.length).bool() if x.mask is None else x.mask for x in (base, source)]
+        real = [
+            x.main.new_ones(len(x), x.length).bool() if x.mask is None else x.mask for x in (base, source)
+        ]
         self.real, given = (nn.functional.pad(mask, added, value=True) for mask in real)
         tokens = base.main if base.main.ndim == 2 else real[0].long() - 2
         self.tokens = nn.functional.pad(tokens.long(), added, value=-1)
@@ -72,7 +76,9 @@ class Pairs:
             self.window = slice(first, last + 1)
             self.wanted = self.answering[:, self.window].flatten().nonzero()[:, 0]
         last_heads = max(nodes.start for nodes in self.graph.branches if nodes.start in self.graph.heads)
-        self.late = next(n.start for n in self.graph.branches if not self.graph.edges[1, last_heads:, n].any())
+        self.late = next(
+            n.start for n in self.graph.branches if not self.graph.edges[1, last_heads:, n].any()
+        )
         self.logits: Logits = logits.flatten(0, -2)[wanted]
         if not self.logits.isfinite().all():
             raise ValueError("the model's logits hold NaN or infinity")
@@ -106,11 +112,12 @@ class Pairs:
             return self.outputs[branch - len(self.parts)] - self.source_outputs[branch - len(self.parts)]
         return ((self.z(node) if z is None else z) - self.z(node, of_source=True)) @ part.W_O[head]
 
-    def attention(self, node: int) -> tuple[Float[Tensor, "batch query key"], Tensor]:
-        """A head's pattern and values on the base."""
+    def attention(self, node: int, patched: str = "") -> tuple[Float[Tensor, "batch query key"], Tensor]:
+        """A head's pattern and values on the base, where the `patched` inputs, such as "qk", are the source's."""
         branch, head = self.locate(node)
         assert isinstance(part := self.parts[branch], Heads)
-        pattern, values = part.attend([head], [self.streams[branch][None]] * 3, slice(None))
+        streams = [(self.source_streams if x in patched else self.streams)[branch][None] for x in INPUTS]
+        pattern, values = part.attend([head], streams, slice(None))
         return pattern[0], values[0]
 
     def read_out(self, final: Stream) -> Logits:
@@ -146,9 +153,12 @@ class Pairs:
 
         def read(stream: Stream, nodes: list[int], n_inputs: int, at: slice) -> Tensor:
             stream, own = stream[:, at], gates[:n_inputs, nodes]
+            senders = own.any((0, 1)).nonzero()[0]
+            parts = [y if y.shape == stream.shape else y[:, at] for y in map(changes.__getitem__, senders)]
             x = stream.expand(n_inputs, len(nodes), *stream.shape)
-            if len(senders := own.any((0, 1)).nonzero()[0]):
-                parts = [y if y.shape == stream.shape else y[:, at] for y in map(changes.__getitem__, senders)]
+            if own[..., senders].all():
+                x = sum(parts, stream).expand_as(x)
+            else:
                 weights = moved(torch.from_numpy(own[..., senders]).flatten(0, 1).to(x.dtype), x.device)
                 x = torch.addmm(stream.reshape(1, -1), weights, torch.stack(parts).flatten(1)).view(x.shape)
             if inputs is not None:
@@ -195,7 +205,9 @@ def in_batches(
         except torch.OutOfMemoryError:
             raise
         except (RuntimeError, IndexError) as error:
-            raise not_additive("this model's forward pass cannot be taken apart into heads and MLPs") from error
+            raise not_additive(
+                "this model's forward pass cannot be taken apart into heads and MLPs"
+            ) from error
 
     like = like or paired(groups[0][:1], None)
     entries = base.length * like.streams[0].shape[2] * len(like.graph.names)
@@ -207,6 +219,13 @@ def in_batches(
             # In a square batch, sequences could pass for positions.
             for part in rows.tensor_split(2 if len(rows) == length > 1 else 1):
                 yield moved(part, wanted.device), paired(part, like)
+
+
+def output_shape(model: nn.Module, feed: Feed) -> torch.Size:
+    """The shape of one sequence's logits."""
+    require_fit(model, feed)
+    with evaluating(model):
+        return logits_of(forward(model, feed[:1])).shape[1:]
 
 
 @contextmanager

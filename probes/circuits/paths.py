@@ -5,9 +5,7 @@ from torch import Tensor, nn
 
 from probes.causal.interventions import paired
 from probes.circuits.graph import INPUTS, Gates, Graph
-from probes.circuits.pairs import in_batches, replaying
-from probes.hooks.limits import require_fit
-from probes.hooks.padding import output_shape
+from probes.circuits.pairs import in_batches, output_shape, replaying
 from probes.hooks.running import Inputs
 
 
@@ -28,15 +26,14 @@ def patch_path(
     """
     with replaying():
         feed, donor = paired(model, base, source, mask)
-        require_fit(model, feed)
         shape, device, logits = output_shape(model, feed), feed.main.device, None
-        wanted = torch.ones(len(feed), shape[1:-1].numel(), dtype=torch.bool, device=device)
+        wanted = torch.ones(len(feed), shape[:-1].numel(), dtype=torch.bool, device=device)
         for rows, pairs in in_batches(model, feed, donor, wanted):
             patched = pairs.run(_without(pairs.graph, sender, receiver, input)).logits
             logits = patched.new_zeros(*wanted.shape, shape[-1]) if logits is None else logits
             logits[rows] = pairs.spread(patched, wanted.shape[1])
     assert logits is not None
-    return logits.view(len(feed), *shape[1:])
+    return logits.view(len(feed), *shape)
 
 
 def _without(graph: Graph, sender: str, receiver: str, input: str | None) -> Gates:

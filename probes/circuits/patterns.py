@@ -65,20 +65,21 @@ class Attending:
     def commonest(self, codes: Int[Tensor, "#batch #query key"], among: Cells | bool = True) -> int:
         """The code whose cells hold the most attention beyond an even share."""
         cells = self.visible & self.queries[..., None] & among
-        excess = (self.pattern - 1 / self.visible.sum(2, keepdim=True).clamp(min=1)).where(cells & ~self.first, 0)
+        excess = (self.pattern - 1 / self.visible.sum(2, keepdim=True).clamp(min=1)).where(
+            cells & ~self.first, 0
+        )
         codes, lowest = codes.expand_as(cells).flatten().cpu(), int(codes.min())
         return int((codes - lowest).bincount(excess.flatten().cpu()).argmax()) + lowest
 
     def evenly(self, selected: Cells, rest: float = 0.0) -> Ideal:
         """Even attention on the selected keys, where the first token weighs `rest` times as much as one."""
         selected = selected & self.visible
-        weights = selected.to(self.pattern)
-        weights = weights.masked_fill(self.first, rest) if rest else weights
+        weights = selected.to(self.pattern).masked_fill(self.first & ~selected, rest)
         return Ideal(weights / weights.sum(2, keepdim=True).clamp(min=1e-30), selected.any(2))
 
     def rest(self, selected: Cells) -> float:
         """The first token's weight in the real pattern, beside that of a selected key."""
-        others = selected & self.visible & ~self.first & self.queries[..., None]
+        others = selected & self.visible & (self.queries & ~(selected & self.first).any(2))[..., None]
         each = (self.pattern * others).sum(2) / others.sum(2).clamp(min=1)
         return float((self.pattern * self.first).sum(2)[others.any(2)].sum() / each.sum().clamp(min=1e-9))
 
@@ -88,13 +89,16 @@ class Attending:
         real, wanted = self.pattern * cells, ideal.pattern * cells
         counted = wanted.any(2, keepdim=True)
         wanted = wanted * real.sum(2, keepdim=True) / wanted.sum(2, keepdim=True).clamp(min=1e-30)
-        return torch.minimum(real, wanted).sum() / (real * counted).sum().maximum(_LEAST_AWAKE * counted.sum() + 1e-6)
+        return torch.minimum(real, wanted).sum() / (real * counted).sum().maximum(
+            _LEAST_AWAKE * counted.sum() + 1e-6
+        )
 
 
 class Rule(NamedTuple):
     role: str
     detail: str
     keys: Callable[[Attending], Cells]
+    by_position: bool = False
 
 
 def rules(seen: Attending) -> Iterator[Rule]:
@@ -106,10 +110,12 @@ def rules(seen: Attending) -> Iterator[Rule]:
         mirror = (x.off_centre == centre) & x.visible
         return torch.where((mirror & ~x.same).any(2, keepdim=True), x.back == 0, mirror)
 
-    yield Rule("uniform mean", "", lambda x: x.visible)
+    yield Rule("uniform mean", "", lambda x: ~x.first, True)
     distance = f"{abs(back)} {'ahead' if back < 0 else 'back'}" if back else "its own position"
-    yield Rule(*(("previous token", "") if back == 1 else ("fixed offset", distance)), lambda x: x.back == back)
-    yield Rule("mirror", "", lambda x: x.off_centre == centre)
+    yield Rule(
+        *(("previous token", "") if back == 1 else ("fixed offset", distance)), lambda x: x.back == back, True
+    )
+    yield Rule("mirror", "", lambda x: x.off_centre == centre, True)
     yield Rule("mirror", "if the tokens are equal, else itself", mirror_or_self)
     yield Rule("attends to one token", f"token {token}", lambda x: x.tokens[:, None] == token)
     yield Rule("duplicate token", "", lambda x: x.same & (x.back != 0))

@@ -16,8 +16,8 @@ class Circuit(Result):
     """`edges` has the strongest first. An edge's `score` is the faithfulness lost when it alone is cut.
 
     It is `constant` if its sender writes the same on base and source, as the position code does: the model
-    may need such an edge, and these pairs cannot show it. In `nodes`, `score` is that of the strongest edge
-    out, and `logit` is what the node adds directly to the base's answer over the source's.
+    may need such an edge, and these pairs cannot show it. In `nodes`, `score` sums its edges' absolute
+    scores, and `logit` is what the node adds directly to the base's answer over the source's.
     `faithfulness` and `table`, which has the controls, are from pairs that the search did not see.
     """
 
@@ -65,12 +65,14 @@ class Circuit(Result):
         parts = [f"{row.node} ({row.role})" if row.role else row.node for row in told.itertuples()]
         more = f" and {len(nodes) - len(told)} more" * (len(nodes) > len(told))
         route = f"It runs through {', '.join(parts)}{more}" if parts else "It needs no head or MLP"
-        best = self.table.groupby("condition")["faithfulness"].max().round(2) + 0.0
-        spare = "".join(f" {' and '.join(group)} can stand in for one another." for group in self.alternatives)
+        mean = self.table.groupby("condition")["faithfulness"].mean().round(2) + 0.0
+        spare = "".join(
+            f" {' and '.join(group)} can stand in for one another." for group in self.alternatives
+        )
         return (
             f"{self.headline()} on held-out inputs. {route}.{spare} Its faithfulness under {self.ablation} "
-            f"ablation is {self.faithfulness:.3f}, against {best['random circuit']:.2f} for the best random "
-            f"circuit of its size and {best['without the circuit']:.2f} for the model without it."
+            f"ablation is {self.faithfulness:.3f}, against {mean['random circuit']:.2f} for random "
+            f"circuits of its size and {mean['without the circuit']:.2f} for the model without it."
         )
 
     def _shown_fields(self) -> dict[str, object]:

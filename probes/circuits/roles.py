@@ -20,8 +20,8 @@ SPARE, NEEDED = 0.05, 0.2
 _MOST_TRIED, _MOST_TOKENS = 3, 100
 
 
-def _attending(pairs: Pairs, node: int, everywhere: bool) -> tuple[Attending, Tensor]:
-    pattern, values = pairs.attention(node)
+def _attending(pairs: Pairs, node: int, everywhere: bool, patched: str = "") -> tuple[Attending, Tensor]:
+    pattern, values = pairs.attention(node, patched)
     queries = pairs.real if everywhere else pairs.answering & pairs.real
     return Attending(widened(pattern), pairs.tokens, pairs.real, queries), values
 
@@ -29,15 +29,23 @@ def _attending(pairs: Pairs, node: int, everywhere: bool) -> tuple[Attending, Te
 def _joined(parts: Sequence[Attending]) -> Attending:
     length = max(x.tokens.shape[1] for x in parts)
     fields = zip(*((x.pattern, x.tokens, x.real, x.queries) for x in parts), strict=True)
-    return Attending(*(torch.cat([pad(x, (0, length - x.shape[1]) * (x.ndim - 1)) for x in own]) for own in fields))
+    return Attending(
+        *(torch.cat([pad(x, (0, length - x.shape[1]) * (x.ndim - 1)) for x in own]) for own in fields)
+    )
 
 
 def pattern_role(fitting: Experiment, testing: Experiment, node: int, kept: Gates) -> Rule | None:
     """The closest ideal pattern that makes good nine tenths of what patching the head does to the output."""
     everywhere = fitting.graph.is_read_elsewhere(node, kept)
-    seen = _joined([_attending(pairs, node, everywhere)[0] for pairs in fitting.batches])
+    seen, crossed = (
+        _joined([_attending(x, node, everywhere, q)[0] for x in fitting.batches]) for q in ("", "q")
+    )
     fitted = [(rule, seen.rest(rule.keys(seen))) for rule in rules(seen)]
-    matches = torch.stack([seen.match(seen.evenly(rule.keys(seen), rest)) for rule, rest in fitted]).tolist()
+    # On inputs that all repeat at one distance, only another input's queries tell induction from an offset.
+    ideals = (
+        (crossed if rule.by_position else seen, seen.evenly(rule.keys(seen), rest)) for rule, rest in fitted
+    )
+    matches = torch.stack([against.match(ideal) for against, ideal in ideals]).tolist()
 
     def distance(change: Callable[[Pairs], Tensor]) -> float:
         return testing.total("distance", testing.run(testing.graph.edges, {node: change}))

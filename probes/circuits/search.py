@@ -53,7 +53,9 @@ def integrated_gradients(experiment: Experiment, edges: Gates, metric: Metric) -
             embeddings = {node: partial(_scaled, node, share) for node in range(graph.branches[0].start)}
             inputs: list[tuple[list[int], Tensor]] = []
             with torch.enable_grad():
-                total = experiment.measure(metric, number, pairs.run(graph.edges, embeddings, None, inputs).logits)
+                total = experiment.measure(
+                    metric, number, pairs.run(graph.edges, embeddings, None, inputs).logits
+                )
                 found = _gradients(total.sum(), [x for _, x in inputs])
             sums = [x + y for x, y in zip(sums, found, strict=True)] if sums else found
         changes = torch.stack([pairs.change(node) for node in range(len(graph.names) - 1)])
@@ -84,8 +86,8 @@ def pruned(
 ) -> Kept:
     """Cut items in blocks, the weakest first, and halve a block that cannot go. Stop after `trials` tests.
 
-    Given enough of them, no single item can be cut from what is left. Strong items go only one at a time:
-    with its queries and keys both cut, an induction head would borrow the source's pattern and seem to work.
+    Given enough of them, no single item can be cut from what is left. Strong items go only one at a time,
+    since two cuts can hide each other.
     """
     order, tried, before = np.argsort(np.abs(scores), axis=None, kind="stable"), {kept.tobytes()}, None
     while before is not kept:
@@ -107,17 +109,39 @@ def fewest_edges(
     experiment: Experiment, edges: Gates, scores: Scores, metric: Metric, keep: float, trials: float
 ) -> Gates:
     full, empty = (experiment.total(metric, x) for x in (experiment.on_base, experiment.on_source))
+    matching = _matching_heads(experiment)
+
+    def tidy(gates: Gates) -> Gates:
+        gates = experiment.graph.trimmed(gates)
+        blind = [node for node in matching if gates[..., node].any() and not gates[:2, node].any(1).all()]
+        gates[..., blind] = False
+        return tidy(gates) if blind else gates
 
     def holds(gates: Gates) -> bool:
-        total, same = experiment.scores([metric, "answers"], experiment.run(gates)).sum(1)
+        total, upsets = experiment.scores([metric, "upsets"], experiment.run(gates)).sum(1)
         # A circuit that overshoots has lost the parts that hold the answer back.
         close = abs(total - full) <= _slack(keep) * abs(full - empty)
         # A confident model's KL on the source is so large that a small share of it hides many changed answers.
-        if close := close and (metric != "kl" or same >= keep * experiment.n_answers):
+        if close := close and (metric != "kl" or upsets <= (1 - keep) * experiment.n_answers):
             experiment.settle()
         return bool(close)
 
-    return pruned(experiment.graph.trimmed(edges), scores, holds, trials, experiment.graph.trimmed)
+    return pruned(experiment.graph.trimmed(edges), scores, holds, trials, tidy)
+
+
+def _matching_heads(experiment: Experiment) -> list[int]:
+    """Those that match queries to keys, and find the same positions on base and source.
+
+    With its queries and keys both cut, such an induction head would borrow the source's pattern and seem to work.
+    """
+    pairs, heads, found = experiment.batches[0], experiment.graph.heads, []
+    for node in heads:
+        real, *patched = (pairs.attention(node, inputs)[0] for inputs in ("", "q", "k", "qk"))
+        read = experiment.graph.is_read_elsewhere(node, experiment.graph.edges)
+        queries = pairs.real & (pairs.answering | read)
+        shifts = torch.stack([(widened(x - real).abs().sum(2) * queries).sum() / 2 for x in patched])
+        found.append(shifts[:2].min() > 2 * shifts[2] + 0.1 * queries.sum())
+    return [node for node, matches in zip(heads, torch.stack(found).tolist(), strict=True) if matches]
 
 
 def _slack(keep: float) -> float:
@@ -153,7 +177,9 @@ def fewest_neurons(
     shares, every = (scores / scores.sum()).nan_to_num(0, 0, 0).cpu().double().numpy(), np.ones(width, bool)
     full, empty = total(every), total(~every)
     experiment.settle()
-    kept = pruned(every, shares, lambda x: abs(total(x) - full) <= _slack(keep) * abs(full - empty), _NEURON_TRIALS)
+    kept = pruned(
+        every, shares, lambda x: abs(total(x) - full) <= _slack(keep) * abs(full - empty), _NEURON_TRIALS
+    )
     return shares, kept
 
 
@@ -171,6 +197,8 @@ def attribution(experiment: Experiment) -> Float[np.ndarray, " node"]:
             with torch.enable_grad():
                 both = pairs.read_out(final := start.lerp(end, share).requires_grad_()).gather(1, answers)
                 gradient += _gradients((both[:, 0] - both[:, 1]).sum(), [final])[0] / len(_WAY)
-        totals.append(torch.stack([widened(pairs.change(n)[:, pairs.window] * gradient).sum() for n in nodes]))
+        totals.append(
+            torch.stack([widened(pairs.change(n)[:, pairs.window] * gradient).sum() for n in nodes])
+        )
         counts.append((answers[:, 0] != answers[:, 1]).sum())
     return np.append((sum(totals) / sum(counts)).cpu().double().numpy(), np.nan)  # type: ignore[attr-defined]

@@ -61,7 +61,11 @@ class Tape(TorchFunctionMode):
             self.values[self.numbers[id(args[0])]] = args[0].clone()
         result = func(*args, **kwargs)
         made = [args[0]] if in_place else list(result) if isinstance(result, tuple | list) else [result]
-        if made and all(isinstance(x, Tensor) for x in made) and (in_place or id(made[0]) not in self.numbers):
+        if (
+            made
+            and all(isinstance(x, Tensor) for x in made)
+            and (in_place or id(made[0]) not in self.numbers)
+        ):
             numbers = range(len(self.values), len(self.values) + len(made))
             # Another value in the same place may not have the strides that `view` needs.
             function = Tensor.reshape if name == "view" else func

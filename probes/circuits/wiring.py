@@ -62,13 +62,17 @@ class Wiring:
         return self.batch_first(self.tape.values[number])
 
     def batch_first(self, x: Tensor) -> Stream:
-        return x.reshape(*self.grid[::-1], -1).transpose(0, 1) if self.time_major else x.reshape(*self.grid, -1)
+        return (
+            x.reshape(*self.grid[::-1], -1).transpose(0, 1) if self.time_major else x.reshape(*self.grid, -1)
+        )
 
     def embeddings(self) -> dict[str, Stream]:
         """What the first layer reads: the part that depends on the tokens, and any that is added to it."""
         first = self.branches[0].reads
         steps = [self.tape.steps[n] for n in self.tape.behind([first]) if self._summed(n) and n in self.terms]
-        codes = [x for step in steps if step.name in _ADDS for x in step.arguments[0] if isinstance(x, Tensor)]
+        codes = [
+            x for step in steps if step.name in _ADDS for x in step.arguments[0] if isinstance(x, Tensor)
+        ]
         if not codes:
             return {"embed": self.stream(first)}
         code = self.batch_first(sum(codes, torch.zeros_like(self.tape.values[first])))

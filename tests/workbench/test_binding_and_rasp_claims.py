@@ -105,6 +105,10 @@ PLANTED = {
         pairs(1, 1, 1, 1),
         pairs(1, 0, 1, 1),
     ],
+    rasp.wiring_is_recovered: [
+        pd.DataFrame([{"true": 10, "kept": 10, "right": right, "kept_untrained": untrained}] * n)
+        for right, untrained, n in [(10, 0, 30), (5, 3, 30), (10, 0, 29)]
+    ],
     rasp.size_is_enough: [(cells(), 0.5), (cells(0.6), 0.5), (cells(), 0.99)],
     rasp.size_is_needed: [(cells(), cells(0.5), "a layer fewer"), (cells(), cells(0.995), "a head fewer")],
     rasp.supervised_attention_matches: ATTENTION,

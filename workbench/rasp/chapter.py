@@ -15,6 +15,7 @@ from workbench.rasp.diagnosis.swaps import FOLLOWED
 from workbench.rasp.experiments import PUBLISHED
 from workbench.rasp.random_programs import census
 from workbench.rasp.task import Rasp
+from workbench.rasp.wiring import wiring_section
 from workbench.training.runs import Run, load_run
 from workbench.training.sweeps.results import Sweep, read_sweep
 
@@ -47,6 +48,7 @@ def chapter() -> Chapter:
             _language(),
             _compiler(),
             _calibration(),
+            wiring_section(),
             _size(sweep, cells),
             _attention(sweep, cells),
             _one_task(),

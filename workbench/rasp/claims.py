@@ -6,7 +6,7 @@ from workbench.findings import Check, Finding, all_of
 from workbench.rasp.diagnosis.heads import MATCH
 from workbench.rasp.experiments import PUBLISHED
 
-SOLVED, FALL = 0.95, 0.02
+SOLVED, FALL, RECOVERED = 0.95, 0.02, 0.95
 
 
 def compiler_is_exact(library: pd.DataFrame, random: pd.DataFrame, hard: pd.DataFrame) -> Finding:
@@ -25,6 +25,19 @@ def own_program_alone_is_accepted(pairs: pd.DataFrame) -> Finding:
         "The hypothesis test finds the program that a model runs, and no other.",
         (all_of("Models with the right verdict on every program", right),),
         ours=True,
+    )
+
+
+def wiring_is_recovered(models: pd.DataFrame) -> Finding:
+    right = models["right"].sum()
+    checks = (
+        Check("Kept edges that are true", right / max(models["kept"].sum(), 1), "≥", RECOVERED),
+        Check("True edges that are kept", right / models["true"].sum(), "≥", RECOVERED),
+        all_of("Untrained models with no circuit", models["kept_untrained"] == 0),
+    )
+    premise = Check("Models", len(models), "≥", 30, "d")
+    return Finding(
+        "The circuit search finds the wiring that was put there.", checks, ours=True, premises=(premise,)
     )
 
 

@@ -42,7 +42,9 @@ class Circuit(probes.Circuit, Evidence):
         base, source = _pairs(subject, n)
         trials = max(FEWEST_TRIALS, 4 * _passes(subject) // n)
         inputs = _for_the_layers(subject, base), subject.inside(source)
-        return cls(**vars(probes.find_circuit(subject.anatomy.model, *inputs, trials=trials, seed=subject.seed)))
+        return cls(
+            **vars(probes.find_circuit(subject.anatomy.model, *inputs, trials=trials, seed=subject.seed))
+        )
 
     def to_json(self) -> dict[str, Any]:
         return super().to_json() | {"edges": plain(self.kept)}
