@@ -75,7 +75,8 @@ def all_edges(device: torch.device, last_only: bool, length: int = 32, batch_siz
 
     @replaying()
     def ours() -> Tensor:
-        return torch.from_numpy(cut_alone(experiment(), graph.edges, "kl")[graph.edges]).float()
+        pairs = experiment()
+        return torch.from_numpy(cut_alone(pairs, pairs.varying(), "kl")[graph.edges]).float()
 
     @torch.inference_mode()
     def peer() -> Tensor:
@@ -94,4 +95,4 @@ def all_edges(device: torch.device, last_only: bool, length: int = 32, batch_siz
         f"Patching all {len(edges)} edges: {LAYERS} layers, {HEADS} heads, length {length}, batch {batch_size}, "
         f"scored at {'the last' if last_only else 'every'} position"
     )
-    return Comparison(work, "a run_with_hooks loop", ours, peer, 5)
+    return Comparison(work, "a run_with_hooks loop", ours, peer, 5 if last_only else 0)

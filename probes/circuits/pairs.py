@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import reduce
+from itertools import groupby, product
 
 import numpy as np
 import torch
@@ -20,18 +22,20 @@ from probes.hooks.running import Feed, default_batch_size, evaluating, forward, 
 # For some nodes, what to write in place of their own output, less what they write on the source.
 Overrides = Mapping[int, Callable[["Pairs"], Stream]]
 Logits = Float[Tensor, "answer classes"]
+Seen = list[tuple[list[tuple[int, int]], Tensor]]
 # Entries of the stream in one batch, counted once for each node.
 _CPU_ENTRIES, _GPU_ENTRIES = 2**24, 2**27
 
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """`changes` holds what each node wrote, less what it writes on the source."""
+    """`changes` holds what each node wrote, less what it writes on the source; `projected`, each q, k and v."""
 
     gates: Gates
     overrides: Overrides
     changes: dict[int, Stream]
-    logits: Logits = field(repr=False)
+    projected: dict[tuple[int, int], Tensor]
+    logits: Logits
 
 
 class Pairs:
@@ -117,8 +121,7 @@ class Pairs:
         branch, head = self.locate(node)
         assert isinstance(part := self.parts[branch], Heads)
         streams = [(self.source_streams if x in patched else self.streams)[branch][None] for x in INPUTS]
-        pattern, values = part.attend([head], streams, slice(None))
-        return pattern[0], values[0]
+        return part.attend(head, *(part.project(which, [head], x)[0] for which, x in enumerate(streams)))
 
     def read_out(self, final: Stream) -> Logits:
         """The logits, from the stream in the `window` of positions."""
@@ -136,49 +139,66 @@ class Pairs:
         gates: Gates,
         overrides: Overrides | None = None,
         since: Run | None = None,
-        inputs: list[tuple[list[int], Tensor]] | None = None,
+        seen: Seen | None = None,
     ) -> Run:
-        """Compute the nodes that reach the logits and differ from `since`. `inputs` collects what they read."""
-        graph, overrides, reads = self.graph, overrides or {}, gates.any(0)
-        changes = dict(since.changes) if since else {}
-        stale = (gates != since.gates).any((0, 2)) if since else np.ones(len(reads), bool)
-        stale[[*overrides, *(since.overrides if since else ())]] = True
-        for node in range(len(stale)):
-            if stale[node] or (reads[node] & stale).any():
-                stale[node] = True
-                changes.pop(node, None)
+        """Compute the nodes that reach the logits and differ from `since`. `seen` collects what they read."""
+        graph, overrides = self.graph, overrides or {}
+        changes, projected = _still_valid(since, gates, overrides) if since else ({}, {})
         due = [int(node) for node in graph.reaching_logits(gates)[:-1].nonzero()[0] if node not in changes]
         changes |= {node: overrides[node](self) for node in due if node in overrides}
         changes |= {n: self.change(n) for n in due if n < graph.branches[0].start and n not in overrides}
 
-        def read(stream: Stream, nodes: list[int], n_inputs: int, at: slice) -> Tensor:
-            stream, own = stream[:, at], gates[:n_inputs, nodes]
-            senders = own.any((0, 1)).nonzero()[0]
+        def read(stream: Stream, receivers: list[tuple[int, int]], at: slice) -> Tensor:
+            """What each pair of an input and a node reads, or one stream if they all read the same."""
+            stream, own = stream[:, at], gates[tuple(zip(*receivers, strict=True))]
+            senders = own.any(0).nonzero()[0]
             parts = [y if y.shape == stream.shape else y[:, at] for y in map(changes.__getitem__, senders)]
-            x = stream.expand(n_inputs, len(nodes), *stream.shape)
-            if own[..., senders].all():
-                x = sum(parts, stream).expand_as(x)
+            if own[:, senders].all():
+                x = reduce(Tensor.add_, parts, stream.clone())[None]
             else:
-                weights = moved(torch.from_numpy(own[..., senders]).flatten(0, 1).to(x.dtype), x.device)
-                x = torch.addmm(stream.reshape(1, -1), weights, torch.stack(parts).flatten(1)).view(x.shape)
-            if inputs is not None:
-                inputs.append((nodes, x))
+                weights = moved(torch.from_numpy(own[:, senders]).to(stream.dtype), stream.device)
+                x = torch.addmm(stream.reshape(1, -1), weights, torch.stack(parts).flatten(1))
+                x = x.view(-1, *stream.shape)
+            if seen is not None:
+                seen.append((receivers, x := x.expand(len(receivers), *stream.shape)))
             return x
 
         for number, (nodes, part) in enumerate(zip(graph.branches, self.parts, strict=True)):
-            if not (own := [node for node in nodes if node in due and node not in overrides]):
-                continue
+            own = [node for node in nodes if node in due and node not in overrides]
             at = self.window if nodes.start >= self.late else slice(None)
             stream, before = self.source_streams[number], self.source_outputs[number - len(self.parts)][:, at]
             if isinstance(part, MLP):
-                changes[own[0]] = part.whole(read(stream, own, 1, at)[0, 0])[0] - before
-            else:
-                heads = [node - nodes.start for node in own]
-                pattern, values = part.attend(heads, read(stream, own, 3, slice(None)).unbind(), at)
-                z = pattern @ values - torch.stack([before[:, :, head] for head in heads])
-                changes.update(zip(own, part.write(heads, z), strict=True))
-        final = read(self.source_streams[-1], [len(stale) - 1], 1, self.window)[0, 0]
-        return Run(gates, overrides, changes, self.read_out(final))
+                changes |= {node: part.whole(read(stream, [(0, node)], at)[0])[0] - before for node in own}
+                continue
+            if missing := [key for key in product(range(3), own) if key not in projected]:
+                groups = [list(keys) for _, keys in groupby(missing, lambda key: key[0])]
+                x = read(stream, missing, slice(None))
+                for keys, streams in zip(
+                    groups, x.split([*map(len, groups)]) if len(x) > 1 else [x] * 3, strict=False
+                ):
+                    heads = [node - nodes.start for _, node in keys]
+                    projected.update(zip(keys, part.project(keys[0][0], heads, streams), strict=True))
+            for node, head in ((node, node - nodes.start) for node in own):
+                pattern, values = part.attend(
+                    head, *(projected[which, node] for which in range(3)), queries=at
+                )
+                changes[node] = (pattern @ values - before[:, :, head]) @ part.W_O[head]
+        final = read(self.source_streams[-1], [(0, len(graph.names) - 1)], self.window)[0]
+        return Run(gates, overrides, changes, projected, self.read_out(final))
+
+
+def _still_valid(
+    since: Run, gates: Gates, overrides: Overrides
+) -> tuple[dict[int, Stream], dict[tuple[int, int], Tensor]]:
+    """What an earlier run computed that no new gate or override can reach."""
+    inputs, nodes = (gates != since.gates).any(2), np.zeros(gates.shape[1], bool)
+    nodes[[*overrides, *since.overrides]] = True
+    for node in range(len(nodes)):
+        if nodes[node] or inputs[:, node].any():
+            nodes[node] = True
+            inputs |= gates[..., node]
+    changes = {node: x for node, x in since.changes.items() if not nodes[node]}
+    return changes, {key: x for key, x in since.projected.items() if not inputs[key]}
 
 
 def in_batches(

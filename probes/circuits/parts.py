@@ -83,28 +83,27 @@ class Heads:
         self.W_O: Tensor = like.W_O if like else _affine(written, z.flatten(2).flatten(0, 1))[0]
         self.W_O = self.W_O.view(*z.shape[2:], -1)
 
-    def attend(
-        self, heads: Sequence[int], streams: Sequence[Float[Tensor, "head batch pos d_model"]], queries: slice
-    ) -> tuple[Float[Tensor, "head batch query key"], Float[Tensor, "head batch key d_head"]]:
-        """The patterns and values of some heads, given the streams that their q, k and v read."""
+    def project(
+        self, which: int, heads: Sequence[int], x: Float[Tensor, "#head batch pos d"]
+    ) -> Sequence[Tensor]:
+        """Each head's queries, keys or values, as `which` is 0, 1 or 2, from its own stream or a shared one."""
         if not self.maps:
-            # With rotary positions, say, the model's own code runs once for each head.
-            patterns, values = [], []
-            for head, *own in zip(heads, *streams, strict=True):
-                first, second = (own[1], own[0]) if self.swapped else own[:2]
-                *factors, v = (self._project(number, x) for number, x in enumerate((first, second, own[2])))
-                patterns.append(self.scores(*factors)[1][:, head, queries])
-                values.append(v[:, :, head * v.shape[2] // self.shape[2]])
-            return torch.stack(patterns).to(v.dtype), torch.stack(values)
-        streams = [streams[0][:, :, queries], *streams[1:]]
-        q, k, v = (
-            torch.baddbmm(_of(heads, b), norm(x)[0].flatten(1, 2), _of(heads, W)).unflatten(1, x.shape[1:3])
-            for x, norm, (W, b) in zip(streams, self.norms, self.maps, strict=True)
-        )
-        return ((q * self.scale) @ k.mT + _of(heads, self.bias[:, :, queries])).softmax(-1), v
+            # With rotary positions, say, the model's own code runs on all heads for each stream.
+            which = 1 - which if self.swapped and which < 2 else which
+            return [self._project(which, stream) for stream in x] * (len(heads) // len(x))
+        (W, b), normed = self.maps[which], self.norms[which](x)[0].flatten(1, 2).expand(len(heads), -1, -1)
+        return torch.baddbmm(_of(heads, b), normed, _of(heads, W)).unflatten(1, x.shape[1:3]).unbind()
 
-    def write(self, heads: Sequence[int], z: Float[Tensor, "head batch pos d_head"]) -> Tensor:
-        return (z.flatten(1, 2) @ _of(heads, self.W_O)).unflatten(1, z.shape[1:3])
+    def attend(
+        self, head: int, q: Tensor, k: Tensor, v: Tensor, queries: slice = slice(None)
+    ) -> tuple[Float[Tensor, "batch query key"], Float[Tensor, "batch key d_head"]]:
+        """A head's pattern and values, from what `project` gave."""
+        if not self.maps:
+            pattern = self.scores(*((k, q) if self.swapped else (q, k)))[1][:, head, queries]
+            return pattern.to(v.dtype), v[:, :, head * v.shape[2] // self.shape[2]]
+        return torch.baddbmm(self.bias[:, head, queries], q[:, queries], k.mT, alpha=self.scale).softmax(
+            -1
+        ), v
 
     def _project(self, number: int, stream: Stream) -> Tensor:
         return self.projections[number](stream.transpose(0, self.axis))[0]
@@ -144,7 +143,7 @@ class Heads:
         if close(scores.where(visible, 0), self.scores(q, k)[0].where(visible, 0)):
             # Most models hide the same keys from every head.
             bias = bias[:, :1].clone().expand_as(bias) if (bias == bias[:, :1]).all() else bias
-            self.maps, self.norms, self.scale, self.bias = maps, norms, scale, bias.transpose(0, 1)
+            self.maps, self.norms, self.scale, self.bias = maps, norms, float(scale), bias
 
 
 def _of(heads: Sequence[int], x: Tensor) -> Tensor:

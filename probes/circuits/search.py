@@ -11,7 +11,7 @@ from torch import Tensor
 from probes.causal.scoring import Metric
 from probes.circuits.experiment import Experiment
 from probes.circuits.graph import Gates
-from probes.circuits.pairs import Pairs
+from probes.circuits.pairs import Pairs, Seen
 from probes.circuits.parts import MLP
 from probes.hooks.running import moved, with_progress
 from probes.precision import widened
@@ -51,19 +51,21 @@ def integrated_gradients(experiment: Experiment, edges: Gates, metric: Metric) -
         sums: list[Tensor] = []
         for share in _WAY:
             embeddings = {node: partial(_scaled, node, share) for node in range(graph.branches[0].start)}
-            inputs: list[tuple[list[int], Tensor]] = []
+            seen: Seen = []
             with torch.enable_grad():
-                total = experiment.measure(
-                    metric, number, pairs.run(graph.edges, embeddings, None, inputs).logits
-                )
-                found = _gradients(total.sum(), [x for _, x in inputs])
-            sums = [x + y for x, y in zip(sums, found, strict=True)] if sums else found
+                logits = pairs.run(graph.edges, embeddings, seen=seen).logits
+                found = _gradients(experiment.measure(metric, number, logits).sum(), [x for _, x in seen])
+            sums = (
+                [x.add_(y) for x, y in zip(sums, found, strict=True)] if sums else [x.clone() for x in found]
+            )
         changes = torch.stack([pairs.change(node) for node in range(len(graph.names) - 1)])
-        for (nodes, _), gradient in zip(inputs, sums, strict=True):
-            senders = changes[: nodes[0]]
-            senders = senders if gradient.shape[2:] == senders.shape[1:] else senders[:, :, pairs.window]
-            own = widened(gradient).flatten(2) @ widened(senders).flatten(1).T
-            scores[: len(own), nodes[0] : nodes[-1] + 1, : nodes[0]] += own / len(_WAY)
+        for (receivers, _), gradient in zip(seen, sums, strict=True):
+            (_, first), (which, last) = receivers[0], receivers[-1]
+            senders = changes[
+                :first, :, slice(None) if gradient.shape[1:] == changes.shape[1:] else pairs.window
+            ]
+            own = widened(gradient).flatten(1) @ widened(senders).flatten(1).T / len(_WAY)
+            scores[: which + 1, first : last + 1, :first] += own.unflatten(0, (which + 1, -1))
     return np.where(edges, scores.cpu().double().numpy(), 0)
 
 

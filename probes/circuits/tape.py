@@ -16,9 +16,9 @@ class _Number(int):
 
 
 def _mapped(function: Callable[[Any], Any], x: Any) -> Any:
-    if type(x) in (tuple, list):
-        return type(x)(_mapped(function, item) for item in x)
-    return {name: _mapped(function, item) for name, item in x.items()} if type(x) is dict else function(x)
+    if type(x) is dict:
+        return dict(zip(x, _mapped(function, list(x.values())), strict=True)) if x else x
+    return type(x)([_mapped(function, y) if type(y) in (tuple, list, dict) else function(y) for y in x])
 
 
 @dataclass(frozen=True, eq=False)
