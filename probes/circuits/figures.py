@@ -1,5 +1,7 @@
 """A circuit as a graph with layers as rows, and its direct effects on the logits."""
 
+from itertools import pairwise
+
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
@@ -15,7 +17,7 @@ _INPUTS = {
     "": ("into an MLP or the logits", theme.GREY, 0),
 }
 # In pixels, which are also the units of the axes.
-_ROW, _COLUMN, _BOX, _HALF_HEIGHT = 88, 150, 60, 18
+_ROW, _COLUMN, _BOX, _HALF_HEIGHT = 104, 164, 60, 19
 
 
 def _placed(circuit: Circuit, edges: pd.DataFrame) -> pd.DataFrame:
@@ -32,16 +34,17 @@ def _placed(circuit: Circuit, edges: pd.DataFrame) -> pd.DataFrame:
     return nodes.assign(x=across * _COLUMN, y=pd.factorize(nodes["row"])[0] * _ROW)
 
 
-def _curve(start: np.ndarray, end: np.ndarray, boxes: np.ndarray, taken: list[np.ndarray]) -> np.ndarray:
-    """The least bent arc that passes no box, and keeps clear of those drawn before it."""
-    t = np.linspace(0, 1, 41)[:, None]
-    bends = sorted(range(-448, 449, 14), key=abs)
-    arcs = start + t * (end - start) + np.multiply.outer(bends, 4 * t * (1 - t) * [1, 0])
-    gaps = np.abs(arcs[:, 2:-2, None] - boxes) - [_BOX + 8, _HALF_HEIGHT]
-    cost = 1e3 * (gaps < 0).all(3).sum((1, 2)) + np.abs(bends)
-    for other in taken:
-        cost += 12 * (np.abs(arcs[:, 8:-8, None] - other) < [6, 10]).all(3).any(2).sum(1)
-    return arcs[cost.argmin()]  # type: ignore[no-any-return]
+def _route(start: np.ndarray, end: np.ndarray, taken: list[tuple[float, float, float]]) -> np.ndarray:
+    """A smooth line that passes the rows between its ends in the nearest free lane, which it adds to `taken`."""
+    rows, points = np.arange(start[1] - _HALF_HEIGHT + _ROW, end[1], _ROW), [start, end]
+    if len(rows):
+        lanes = sorted(range(-1400, 1401, 7), key=lambda x: abs(x - start[0]) / 2 + abs(x - end[0]))
+        near = [(x, half) for x, y, half in taken if rows[0] <= y <= rows[-1]]
+        lane = next(lane for lane in lanes if all(abs(lane - x) > half for x, half in near))
+        taken += [(lane, y, 1) for y in rows]
+        points[1:1] = np.array([[lane, rows[0] - _HALF_HEIGHT], [lane, rows[-1] + _HALF_HEIGHT]])
+    t = np.linspace(0, 1, 17)[:, None]
+    return np.vstack([a + (b - a) * np.hstack([(3 - 2 * t) * t**2, t]) for a, b in pairwise(points)])
 
 
 def graph(circuit: Circuit) -> go.Figure:
@@ -52,11 +55,12 @@ def graph(circuit: Circuit) -> go.Figure:
         return theme.style(figure, title, height=160)
     nodes, arcs = _placed(circuit, edges), list[np.ndarray]()
     centres, strongest = nodes[["x", "y"]], edges["score"].abs().max() or 1
+    taken = [(x, y, _BOX + 8.0) for x, y in centres.to_numpy()]
     for edge in edges.itertuples():
         name, colour, port = _INPUTS[edge.input]
         start, end = (centres.loc[node].to_numpy() for node in (edge.sender, edge.receiver))
         start, end = start + np.array([0, _HALF_HEIGHT]), end + np.array([34 * port, -_HALF_HEIGHT])
-        arcs.append(arc := _curve(start, end, centres.to_numpy(), arcs))
+        arcs.append(arc := _route(start, end, taken))
         figure.add_scatter(
             x=arc[:, 0].round(1), y=arc[:, 1].round(1), mode="lines", name=name, legendgroup=name, opacity=0.85,
             showlegend=all(trace.name != name for trace in figure.data), legendrank="qkv".find(edge.input or "_") % 4,
@@ -79,13 +83,13 @@ def graph(circuit: Circuit) -> go.Figure:
         text = label + f"<br>{role}" * bool(role)
         figure.add_annotation(x=node.x, y=node.y, text=text, showarrow=False, font_size=11)
     rows, top = nodes.drop_duplicates("row"), nodes["y"].max()
-    reach = max(280, nodes["x"].max() + _BOX + 10, np.abs(np.array(arcs)[..., 0]).max() + 10)
+    reach = max(280, nodes["x"].max() + _BOX + 10, np.abs(np.vstack(arcs)[:, 0]).max() + 10)
     figure.update_yaxes(
         tickvals=rows["y"], ticktext=rows["row"], range=[-_HALF_HEIGHT - 4, top + _HALF_HEIGHT + 4]
     )
     legend = {"orientation": "h", "y": 0, "yanchor": "top", "itemsizing": "constant"}
     figure.update_layout(xaxis_range=[-reach, reach], width=2 * reach + 130, legend=legend, showlegend=True)
-    return theme.style(figure, title, height=int(top * (0.85 if top < 12 * _ROW else 0.75)) + 190)
+    return theme.style(figure, title, height=int(0.85 * top) + 190)
 
 
 def attribution(circuit: Circuit) -> go.Figure:

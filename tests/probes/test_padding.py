@@ -210,6 +210,7 @@ def same(found, expected):
 def test_every_instrument_that_takes_a_model_is_tried():
     functions = {name: x for name in probes.__all__ if inspect.isfunction(x := getattr(probes, name))}
     take_a_model = {name for name, x in functions.items() if "model" in inspect.signature(x).parameters}
+    take_a_model -= {"find_circuit", "patch_path"}  # test_circuits.py and test_paths.py pad these
     # These give nothing that depends on the inputs.
     assert take_a_model - {"edit", "list_sites", "untrained_copy"} == set(INSTRUMENTS)
 
