@@ -86,9 +86,12 @@ def find_circuit(
         math.inf if varying.sum() <= MOST_EXACT else min(max(_WORK // size, FEWEST_TRIALS), 1000)
     )
     exact, ranking = limit >= 3 * varying.sum(), search.smooth(metric)
-    scores = (search.cut_alone if exact else search.integrated_gradients)(fitting, varying, ranking)
-    scores /= fitting.total(ranking, fitting.on_base) - fitting.total(ranking, fitting.on_source)
-    kept = search.fewest_edges(fitting, varying, scores, metric, keep, limit)
+    if exact:
+        scores = sizes = search.cut_alone(fitting, varying, ranking)
+    else:
+        scores, sizes = search.integrated_gradients(fitting, varying, ranking)
+    gap = fitting.total(ranking, fitting.on_base) - fitting.total(ranking, fitting.on_source)
+    scores, kept = scores / gap, search.fewest_edges(fitting, varying, sizes / gap, metric, keep, limit)
 
     edges, table = _edges(graph, scores, kept, varying), _tested(testing, kept, varying, metric, seed)
     nodes = _nodes(graph, edges).assign(logit=search.attribution(testing))

@@ -43,10 +43,13 @@ def cut_alone(experiment: Experiment, edges: Gates, metric: Metric) -> Scores:
     return scores
 
 
-def integrated_gradients(experiment: Experiment, edges: Gates, metric: Metric) -> Scores:
-    """EAP-IG (Hanna et al. 2024): a sender's change times the mean gradient at its receiver's input."""
+def integrated_gradients(experiment: Experiment, edges: Gates, metric: Metric) -> tuple[Scores, Scores]:
+    """EAP-IG (Hanna et al. 2024): a sender's change times the mean gradient at its receiver's input.
+
+    Then the same without each pair's sign: an edge that helps some pairs and hurts others is still needed.
+    """
     graph = experiment.graph
-    scores = widened(experiment.batches[0].logits.new_zeros(edges.shape))
+    scores = widened(experiment.batches[0].logits.new_zeros(2, *edges.shape))
     for number, pairs in enumerate(with_progress(experiment.batches, "ranking edges")):
         sums: list[Tensor] = []
         for share in _WAY:
@@ -55,18 +58,15 @@ def integrated_gradients(experiment: Experiment, edges: Gates, metric: Metric) -
             with torch.enable_grad():
                 logits = pairs.run(graph.edges, embeddings, seen=seen).logits
                 found = _gradients(experiment.measure(metric, number, logits).sum(), [x for _, x in seen])
-            sums = (
-                [x.add_(y) for x, y in zip(sums, found, strict=True)] if sums else [x.clone() for x in found]
-            )
+            sums = list(map(torch.add, sums, found)) if sums else found
         changes = torch.stack([pairs.change(node) for node in range(len(graph.names) - 1)])
         for (receivers, _), gradient in zip(seen, sums, strict=True):
             (_, first), (which, last) = receivers[0], receivers[-1]
-            senders = changes[
-                :first, :, slice(None) if gradient.shape[1:] == changes.shape[1:] else pairs.window
-            ]
-            own = widened(gradient).flatten(1) @ widened(senders).flatten(1).T / len(_WAY)
-            scores[: which + 1, first : last + 1, :first] += own.unflatten(0, (which + 1, -1))
-    return np.where(edges, scores.cpu().double().numpy(), 0)
+            at = slice(None) if gradient.shape[1:] == changes.shape[1:] else pairs.window
+            own = torch.einsum("rbpd,sbpd->brs", widened(gradient), widened(changes[:first, :, at]))
+            own = torch.stack([own.sum(0), own.abs().sum(0)]).unflatten(1, (which + 1, -1))
+            scores[:, : which + 1, first : last + 1, :first] += own / len(_WAY)
+    return tuple(np.where(edges, scores.cpu().double().numpy(), 0))
 
 
 def _scaled(node: int, share: float, pairs: Pairs) -> Tensor:

@@ -19,7 +19,11 @@ def compiled():
 def test_a_task_of_many_lengths_gives_the_circuit_and_opens_the_page_with_it(compiled):
     diagnosis = wb.diagnose(compiled.model, compiled.task, effort=0.1)
     circuit = diagnosis.results["circuit"]
-    assert sorted(circuit.kept["sender"] + ">" + circuit.kept["receiver"]) == ["L1H0>L1MLP", "L1MLP>logits", "embed>L1H0"]
+    assert sorted(circuit.kept["sender"] + ">" + circuit.kept["receiver"]) == [
+        "L1H0>L1MLP",
+        "L1MLP>logits",
+        "embed>L1H0",
+    ]
     assert circuit.nodes.set_index("node").loc["L1H0", "role"] == "mirror"
     assert circuit.summary() in diagnosis.chapter().summary
     assert len(json.loads(json.dumps(circuit.to_json(), allow_nan=False))["edges"]) == 3

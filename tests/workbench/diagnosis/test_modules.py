@@ -267,7 +267,9 @@ def test_an_untrained_module_is_diagnosed_and_told_so_first(make):
     first = " ".join(str(found).split("\n\n")[0].split())
     assert all(words in first for words in ("better than guessing", "token order", "BoS", "causal"))
     saved = json.loads(json.dumps(found.to_json(), allow_nan=False))
-    assert set(saved["left_out"]) - {"circuit"} == ({"attention"} if found.subject.anatomy.recurrent else set())
+    assert set(saved["left_out"]) - {"circuit"} == (
+        {"attention"} if found.subject.anatomy.recurrent else set()
+    )
 
 
 def test_an_lstm_that_learned_c3_is_sequential(lstm):
