@@ -92,7 +92,7 @@ def all_edges(device: torch.device, last_only: bool, length: int = 32, batch_siz
 
     torch.testing.assert_close(ours(), peer(), atol=1e-3, rtol=1e-3)
     work = (
-        f"Patching all {len(edges)} edges: {LAYERS} layers, {HEADS} heads, length {length}, batch {batch_size}, "
-        f"scored at {'the last' if last_only else 'every'} position"
+        f"Patching all {len(edges)} edges: {LAYERS} layers, {HEADS} heads, length {length}, "
+        f"batch {batch_size}, scored at {'the last' if last_only else 'every'} position"
     )
     return Comparison(work, "a run_with_hooks loop", ours, peer, 5 if last_only else 0)

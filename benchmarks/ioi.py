@@ -1,4 +1,4 @@
-"""`python -m benchmarks ioi`: the circuit for indirect-object identification in GPT-2 small, which it downloads.
+"""`python -m benchmarks ioi`: indirect-object identification in GPT-2 small, which it downloads.
 
 The published heads are those of Wang et al. 2022, as ACDC's source lists them.
 """

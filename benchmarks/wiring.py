@@ -73,7 +73,7 @@ def true_edges(model: wb.HookedTransformer, base: wb.Batch, source: wb.Batch) ->
                 1
             )
             readers[f"L{layer}MLP", ""] = block.mlp.W_in[:, units].any(1)
-        attention, found = block.attn, {}
+        attention, found = block.attn, dict[tuple[str, str], Tensor]()
         for head, written in enumerate(varies[f"blocks.{layer}.attn.hook_result"]):
             if (
                 values := attention.W_O[head][:, read_from(name := f"L{layer}H{head}", written)].any(1)

@@ -21,7 +21,7 @@ _MOST_KEPT = 2**26
 
 
 class Experiment:
-    """`targets` is `[batch, out]`, with -100 where nothing is scored; a function as the metric gets `given`."""
+    """`targets` is `[batch, out]`, with -100 where nothing is scored. A user's metric gets `given`."""
 
     def __init__(
         self,
@@ -33,12 +33,12 @@ class Experiment:
         like: "Experiment | None" = None,
     ) -> None:
         self.targets, self.given, self.shape = targets, given, shape
-        self.rows, self.batches = zip(
-            *in_batches(model, *feeds, targets != IGNORE, like and like.batches[0]), strict=True
-        )
+        made = list(in_batches(model, *feeds, targets != IGNORE, like.batches[0] if like else None))
+        self.batches: list[Pairs] = [pairs for _, pairs in made]
+        self.rows = [rows for rows, _ in made]
         self.graph = self.batches[0].graph
         self.keeps = sum(x.streams[0].numel() for x in self.batches) * len(self.graph.names) <= _MOST_KEPT
-        self.since: Sequence[Run | None] = [None] * len(self.batches)
+        self.since: list[Run | None] = [None] * len(self.batches)
         self._latest = self.since
 
     def first(self, n_tokens: int) -> "Experiment":

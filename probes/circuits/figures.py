@@ -16,8 +16,8 @@ _INPUTS = {
     "v": ("into a value", theme.BLUE, 1),
     "": ("into an MLP or the logits", theme.GREY, 0),
 }
-# In pixels, which are also the units of the axes.
-_ROW, _COLUMN, _BOX, _HALF_HEIGHT = 104, 164, 60, 19
+# In pixels, which are also the units of the axes. `_BOX` and `_HALF` are half a node's width and height.
+_ROW, _COLUMN, _BOX, _HALF = 104, 164, 60, 19
 
 
 def _placed(circuit: Circuit, edges: pd.DataFrame) -> pd.DataFrame:
@@ -35,14 +35,14 @@ def _placed(circuit: Circuit, edges: pd.DataFrame) -> pd.DataFrame:
 
 
 def _route(start: np.ndarray, end: np.ndarray, taken: list[tuple[float, float, float]]) -> np.ndarray:
-    """A smooth line that passes the rows between its ends in the nearest free lane, which it adds to `taken`."""
-    rows, points = np.arange(start[1] - _HALF_HEIGHT + _ROW, end[1], _ROW), [start, end]
+    """A smooth line that passes the rows between its ends in the nearest free lane, and takes it."""
+    rows, points = np.arange(start[1] - _HALF + _ROW, end[1], _ROW), [start, end]
     if len(rows):
         lanes = sorted(range(-1400, 1401, 7), key=lambda x: abs(x - start[0]) / 2 + abs(x - end[0]))
         near = [(x, half) for x, y, half in taken if rows[0] <= y <= rows[-1]]
         lane = next(lane for lane in lanes if all(abs(lane - x) > half for x, half in near))
         taken += [(lane, y, 1) for y in rows]
-        points[1:1] = np.array([[lane, rows[0] - _HALF_HEIGHT], [lane, rows[-1] + _HALF_HEIGHT]])
+        points[1:1] = np.array([[lane, rows[0] - _HALF], [lane, rows[-1] + _HALF]])
     t = np.linspace(0, 1, 17)[:, None]
     return np.vstack([a + (b - a) * np.hstack([(3 - 2 * t) * t**2, t]) for a, b in pairwise(points)])
 
@@ -59,11 +59,12 @@ def graph(circuit: Circuit) -> go.Figure:
     for edge in edges.itertuples():
         name, colour, port = _INPUTS[edge.input]
         start, end = (centres.loc[node].to_numpy() for node in (edge.sender, edge.receiver))
-        start, end = start + np.array([0, _HALF_HEIGHT]), end + np.array([34 * port, -_HALF_HEIGHT])
+        start, end = start + np.array([0, _HALF]), end + np.array([34 * port, -_HALF])
         arcs.append(arc := _route(start, end, taken))
         figure.add_scatter(
-            x=arc[:, 0].round(1), y=arc[:, 1].round(1), mode="lines", name=name, legendgroup=name, opacity=0.85,
-            showlegend=all(trace.name != name for trace in figure.data), legendrank="qkv".find(edge.input or "_") % 4,
+            x=arc[:, 0].round(1), y=arc[:, 1].round(1), mode="lines", opacity=0.85, name=name,
+            legendgroup=name, legendrank=[*_INPUTS].index(edge.input),
+            showlegend=all(trace.name != name for trace in figure.data),
             line={"color": colour, "width": 0.8 + 3.2 * (abs(edge.score) / strongest) ** 0.5},
             hovertemplate=f"{edge.sender} → {edge.receiver} {edge.input}: {edge.score:.3g}<extra></extra>",
         )  # fmt: skip
@@ -72,11 +73,9 @@ def graph(circuit: Circuit) -> go.Figure:
             x for group in circuit.alternatives if node.Index in group for x in group if x != node.Index
         ]
         label = f"<b>{node.Index}</b>" + f" <i>or {'/'.join(others[:2])}</i>" * bool(others)
-        role = f"{node.role}{f', {node.detail}' * (node.role == 'fixed offset')}".replace(
-            "its own position", "self"
-        )
+        role = node.role + f": {node.detail}" * (node.role == "fixed offset")
         figure.add_shape(
-            type="rect", x0=node.x - _BOX, x1=node.x + _BOX, y0=node.y - _HALF_HEIGHT, y1=node.y + _HALF_HEIGHT,
+            type="rect", x0=node.x - _BOX, x1=node.x + _BOX, y0=node.y - _HALF, y1=node.y + _HALF,
             fillcolor="#EAF3FA" if node.row.endswith("heads") else "#F3F3F3", opacity=1,
             line={"color": theme.INK, "width": 1, "dash": "solid" if node.kept else "dot"},
         )  # fmt: skip
@@ -84,9 +83,7 @@ def graph(circuit: Circuit) -> go.Figure:
         figure.add_annotation(x=node.x, y=node.y, text=text, showarrow=False, font_size=11)
     rows, top = nodes.drop_duplicates("row"), nodes["y"].max()
     reach = max(280, nodes["x"].max() + _BOX + 10, np.abs(np.vstack(arcs)[:, 0]).max() + 10)
-    figure.update_yaxes(
-        tickvals=rows["y"], ticktext=rows["row"], range=[-_HALF_HEIGHT - 4, top + _HALF_HEIGHT + 4]
-    )
+    figure.update_yaxes(tickvals=rows["y"], ticktext=rows["row"], range=[-_HALF - 4, top + _HALF + 4])
     legend = {"orientation": "h", "y": 0, "yanchor": "top", "itemsizing": "constant"}
     figure.update_layout(xaxis_range=[-reach, reach], width=2 * reach + 130, legend=legend, showlegend=True)
     return theme.style(figure, title, height=int(0.85 * top) + 190)

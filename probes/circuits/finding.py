@@ -75,16 +75,15 @@ def find_circuit(
     for half in (fitting, testing):
         if half.total("answers", half.on_source) == half.n_answers:
             raise ValueError(
-                "the model gives the same answers on base and source, in half of the pairs or more, so no "
-                "edge can be seen to matter; choose sources whose answers differ, and enough of them"
+                "the model gives the same answers on base and source, so no edge can be seen to matter; "
+                "choose sources whose answers differ, in enough pairs to search on some and test on others"
             )
         if half.total(metric, half.on_source) == half.total(metric, half.on_base):
             raise ValueError("the metric is the same on base and source, so no edge can be seen to matter")
 
     size = sum(weight.numel() for weight in model.parameters())
-    limit = trials or (
-        math.inf if varying.sum() <= MOST_EXACT else min(max(_WORK // size, FEWEST_TRIALS), 1000)
-    )
+    affordable = min(max(_WORK // size, FEWEST_TRIALS), 1000)
+    limit = trials or (math.inf if varying.sum() <= MOST_EXACT else affordable)
     exact, ranking = limit >= 3 * varying.sum(), search.smooth(metric)
     if exact:
         scores = sizes = search.cut_alone(fitting, varying, ranking)
@@ -95,27 +94,28 @@ def find_circuit(
 
     edges, table = _edges(graph, scores, kept, varying), _tested(testing, kept, varying, metric, seed)
     nodes = _nodes(graph, edges).assign(logit=search.attribution(testing))
+    groups = _name_heads(nodes, fitting, testing, kept, varying, limit)
+    method, faithfulness = "exact cuts" if exact else "EAP-IG", float(table["faithfulness"][0])
+    return describe(edges, nodes, faithfulness, table, method=method, alternatives=groups)
+
+
+def _name_heads(
+    nodes: pd.DataFrame, fitting: Experiment, testing: Experiment, kept: Gates, varying: Gates, trials: float
+) -> tuple[tuple[str, ...], ...]:
+    """Fill in the roles, and return the groups of alternatives."""
+    graph = fitting.graph
     heads = [n for n in nodes["score"].argsort(kind="stable") if n in graph.heads and varying[..., n].any()]
-    fitting, testing = (
-        half.first(_ROLE_TOKENS if limit >= 4 * len(heads) else 1) for half in (fitting, testing)
-    )
+    thorough = trials >= 4 * len(heads)
+    fitting, testing = (half.first(_ROLE_TOKENS if thorough else 1) for half in (fitting, testing))
     testing.run(graph.edges)
     testing.settle()
-    groups = roles.alternatives(testing, heads) if limit >= 4 * len(heads) else []
-    groups = [group for group in groups if nodes["kept"][group].any()]
+    groups = [x for x in roles.alternatives(testing, heads if thorough else []) if nodes["kept"][x].any()]
     named = [node for node in heads if nodes["kept"][node] or any(node in group for group in groups)]
-    for node in named[-int(min(limit, len(named))) :]:
+    for node in named[-int(min(trials, len(named))) :]:
         rule = roles.pattern_role(fitting, testing, node, kept if nodes["kept"][node] else graph.edges)
         writes = roles.table_role(testing, node) if kept[0, -1, node] else ""
         nodes.loc[node, ["role", "detail", "writes"]] = (*(rule[:2] if rule else (writes, "")), writes)
-    return describe(
-        edges,
-        nodes,
-        float(table["faithfulness"][0]),
-        table,
-        method="exact cuts" if exact else "EAP-IG",
-        alternatives=tuple(tuple(graph.names[node] for node in group) for group in groups),
-    )
+    return tuple(tuple(graph.names[node] for node in group) for group in groups)
 
 
 def _halves(
@@ -125,40 +125,35 @@ def _halves(
     if targets is None and metric in ("accuracy", "loss"):
         raise ValueError(f"the metric {metric!r} needs targets; 'agreement' and 'kl' do not")
     with evaluating(model):
-        editor = Editor(model, ":input", feed, only_reads=True)
-        shape = output_shape(model, feed)
-        if targets is not None and not callable(metric) and len(shape) == 2:
-            if (targets := as_tensor(targets, "targets")).ndim == 1:
-                targets, output = targets[:, None].expand(-1, shape[0]), -1 if output is None else output
-        given = marks = Scoring.of(
-            editor, feed, {}, None if callable(metric) else targets, "accuracy", output, None
-        ).targets
+        editor, shape = Editor(model, ":input", feed, only_reads=True), output_shape(model, feed)
+        classes = None if targets is None or callable(metric) else as_tensor(targets, "targets")
+        if classes is not None and (classes.ndim, len(shape)) == (1, 2):
+            classes, output = classes[:, None].expand(-1, shape[0]), -1 if output is None else output
+        given = marks = Scoring.of(editor, feed, {}, classes, "accuracy", output, None).targets
         if callable(metric) and targets is not None:
             given = Scoring.of(editor, feed, {}, targets, metric, None, None).targets
-    marks = marks.view(len(feed), -1)
+    marks = marks.reshape(len(feed), -1)
     rows = (marks != IGNORE).any(1).nonzero()[:, 0].cpu()
     if len(rows) < 2:
         raise ValueError("a circuit is found on some pairs and tested on others, so it needs at least two")
-    order, found = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))], []
+    order = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(seed))]
+    found: list[Experiment] = []
     for half in (moved(x.sort().values, marks.device) for x in order.tensor_split(2)):
         found.append(Experiment(model, (feed[half], donor[half]), marks[half], given[half], shape, *found))
     return found[0], found[1]
 
 
 def _guessing(*halves: Experiment) -> str:
-    """Why the model has no circuit for these targets, if it neither halves a guess's errors nor beats its loss."""
+    """The reason for no circuit, if the model neither halves a guess's errors nor clearly beats its loss."""
     targets = torch.cat([half.targets[half.targets != IGNORE] for half in halves]).cpu()
     shares = targets.bincount() / len(targets)
-    accuracy, likelihood = (
-        sum(half.total(metric, half.on_base) for half in halves) / len(targets)
-        for metric in ("accuracy", "loss")
-    )
-    guess = float(shares.max())
-    if 1 - accuracy <= (1 - guess) / 2 or -likelihood < 0.9 * float(torch.special.entr(shares).sum()):
+    totals = sum(half.scores(["accuracy", "loss"], half.on_base).sum(1) for half in halves)
+    (accuracy, likelihood), guess = np.divide(totals, len(targets)), float(shares.max())
+    # Bases may all have one answer, and their sources another.
+    blind = min(guess, sum(half.total("accuracy", half.on_source) for half in halves) / len(targets))
+    if 1 - accuracy <= (1 - blind) / 2 or -likelihood < 0.9 * float(torch.special.entr(shares).sum()):
         return ""
-    return (
-        f"the model gets {accuracy:.0%} of the answers right, and the commonest answer would get {guess:.0%}"
-    )
+    return f"the model gets {accuracy:.0%} of the answers right, and the commonest one would get {guess:.0%}"
 
 
 def _edges(graph: Graph, scores: search.Scores, kept: Gates, varying: Gates) -> pd.DataFrame:
@@ -171,17 +166,10 @@ def _edges(graph: Graph, scores: search.Scores, kept: Gates, varying: Gates) -> 
 
 
 def _nodes(graph: Graph, edges: pd.DataFrame) -> pd.DataFrame:
-    names, kept = pd.Series(graph.names), edges[edges["kept"]]
-    ends = edges.melt("score", ["sender", "receiver"])
-    table = pd.DataFrame(
-        {"node": names, "role": "", "kept": names.isin([*kept["sender"], *kept["receiver"]])}
-    )
-    return table.assign(
-        score=names.map(ends["score"].abs().groupby(ends["value"]).sum()),
-        logit=math.nan,
-        detail="",
-        writes="",
-    )
+    ends, names = edges.melt(["score", "kept"], ["sender", "receiver"]), pd.Index(graph.names, name="node")
+    totals = ends[["kept", "score"]].abs().groupby(ends["value"]).agg({"kept": "any", "score": "sum"})
+    table = totals.reindex(names).assign(role="", detail="", writes="", logit=math.nan).reset_index()
+    return table[["node", "role", "kept", "score", "logit", "detail", "writes"]]
 
 
 def _controls(rows: list[tuple[Any, ...]]) -> pd.DataFrame:
@@ -189,10 +177,8 @@ def _controls(rows: list[tuple[Any, ...]]) -> pd.DataFrame:
 
 
 def _tested(testing: Experiment, kept: Gates, varying: Gates, metric: Metric, seed: int) -> pd.DataFrame:
-    conditions, random = (
-        [("circuit", kept), ("without the circuit", varying & ~kept)],
-        np.random.default_rng(seed),
-    )
+    conditions = [("circuit", kept), ("without the circuit", varying & ~kept)]
+    random = np.random.default_rng(seed)
     for _ in range(_RANDOM_CIRCUITS):
         gates = np.zeros_like(kept)
         gates[varying] = random.permutation(kept[varying])
@@ -201,9 +187,8 @@ def _tested(testing: Experiment, kept: Gates, varying: Gates, metric: Metric, se
     rows = []
     for name, gates in conditions:
         own, same = testing.scores([metric, "answers"], testing.run(testing.graph.trimmed(gates)))
-        rows.append(
-            (name, gates.sum(), *intervals.ratio(own - empty, full - empty), same.sum() / testing.n_answers)
-        )
+        faithfulness = intervals.ratio(own - empty, full - empty)
+        rows.append((name, gates.sum(), *faithfulness, same.sum() / testing.n_answers))
     return _controls(rows)
 
 

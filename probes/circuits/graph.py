@@ -57,14 +57,14 @@ class Graph:
         return self.names.index(name)
 
     def reaching_logits(self, gates: Gates) -> Bool[np.ndarray, " node"]:
-        reads, found = gates.any(0), np.arange(len(self.names)) == len(self.names) - 1
+        reads, found = gates.max(0), np.arange(len(self.names)) == len(self.names) - 1
         for node in reversed(range(len(found))):
             found |= reads[node] & found[node]
         return found
 
     def trimmed(self, gates: Gates) -> Gates:
         """Without the edges that lie on no path from an embedding to the logits, and so carry nothing."""
-        reads, fed = gates.any(0), np.arange(len(self.names)) < self.branches[0].start
+        reads, fed = gates.max(0), np.arange(len(self.names)) < self.branches[0].start
         for node in range(len(fed)):
             fed[node] |= (reads[node] & fed).any()
         return gates & fed & self.reaching_logits(gates)[:, None]  # type: ignore[no-any-return]

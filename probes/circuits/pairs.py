@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import groupby, product
+from typing import cast
 
 import numpy as np
 import torch
@@ -29,7 +30,7 @@ _CPU_ENTRIES, _GPU_ENTRIES = 2**24, 2**27
 
 @dataclass(frozen=True, eq=False)
 class Run:
-    """`changes` holds what each node wrote, less what it writes on the source; `projected`, each q, k and v."""
+    """`changes` holds what each node wrote, less what it writes on the source; `projected`, q, k and v."""
 
     gates: Gates
     overrides: Overrides
@@ -117,11 +118,11 @@ class Pairs:
         return ((self.z(node) if z is None else z) - self.z(node, of_source=True)) @ part.W_O[head]
 
     def attention(self, node: int, patched: str = "") -> tuple[Float[Tensor, "batch query key"], Tensor]:
-        """A head's pattern and values on the base, where the `patched` inputs, such as "qk", are the source's."""
+        """A head's pattern and values on the base. `patched` inputs, such as "qk", read the source."""
         branch, head = self.locate(node)
-        assert isinstance(part := self.parts[branch], Heads)
+        part = cast(Heads, self.parts[branch])
         streams = [(self.source_streams if x in patched else self.streams)[branch][None] for x in INPUTS]
-        return part.attend(head, *(part.project(which, [head], x)[0] for which, x in enumerate(streams)))
+        return part.attend(head, [part.project(which, [head], x)[0] for which, x in enumerate(streams)])
 
     def read_out(self, final: Stream) -> Logits:
         """The logits, from the stream in the `window` of positions."""
@@ -151,7 +152,7 @@ class Pairs:
         def read(stream: Stream, receivers: list[tuple[int, int]], at: slice) -> Tensor:
             """What each pair of an input and a node reads, or one stream if they all read the same."""
             stream, own = stream[:, at], gates[tuple(zip(*receivers, strict=True))]
-            senders = own.any(0).nonzero()[0]
+            senders = np.flatnonzero(own.any(0)).tolist()
             parts = [y if y.shape == stream.shape else y[:, at] for y in map(changes.__getitem__, senders)]
             if own[:, senders].all():
                 x = reduce(Tensor.add_, parts, stream.clone())[None]
@@ -179,9 +180,7 @@ class Pairs:
                     heads = [node - nodes.start for _, node in keys]
                     projected.update(zip(keys, part.project(keys[0][0], heads, streams), strict=True))
             for node, head in ((node, node - nodes.start) for node in own):
-                pattern, values = part.attend(
-                    head, *(projected[which, node] for which in range(3)), queries=at
-                )
+                pattern, values = part.attend(head, [projected[which, node] for which in range(3)], at)
                 changes[node] = (pattern @ values - before[:, :, head]) @ part.W_O[head]
         final = read(self.source_streams[-1], [(0, len(graph.names) - 1)], self.window)[0]
         return Run(gates, overrides, changes, projected, self.read_out(final))
@@ -214,7 +213,8 @@ def in_batches(
         groups = list(kinds.argsort(stable=True).split(kinds.bincount().tolist()))
 
     def paired(rows: Tensor, like: Pairs | None) -> Pairs:
-        ours, theirs, marks = (x[moved(rows, wanted.device)] for x in (base, source, wanted))
+        rows = moved(rows, wanted.device)
+        ours, theirs, marks = base[rows], source[rows], wanted[rows]
         places = torch.arange(marks.numel(), device=wanted.device).view_as(marks).where(marks, -1)
         if alone and ours.mask is not None:
             if (added := places.shape[1] - ours.length) >= 0:

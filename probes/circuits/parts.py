@@ -86,7 +86,7 @@ class Heads:
     def project(
         self, which: int, heads: Sequence[int], x: Float[Tensor, "#head batch pos d"]
     ) -> Sequence[Tensor]:
-        """Each head's queries, keys or values, as `which` is 0, 1 or 2, from its own stream or a shared one."""
+        """Each head's queries (`which` = 0), keys or values, from its own stream or a shared one."""
         if not self.maps:
             # With rotary positions, say, the model's own code runs on all heads for each stream.
             which = 1 - which if self.swapped and which < 2 else which
@@ -95,9 +95,10 @@ class Heads:
         return torch.baddbmm(_of(heads, b), normed, _of(heads, W)).unflatten(1, x.shape[1:3]).unbind()
 
     def attend(
-        self, head: int, q: Tensor, k: Tensor, v: Tensor, queries: slice = slice(None)
+        self, head: int, projected: Sequence[Tensor], queries: slice = slice(None)
     ) -> tuple[Float[Tensor, "batch query key"], Float[Tensor, "batch key d_head"]]:
-        """A head's pattern and values, from what `project` gave."""
+        """A head's pattern and values, from the three things that `project` gave."""
+        q, k, v = projected
         if not self.maps:
             pattern = self.scores(*((k, q) if self.swapped else (q, k)))[1][:, head, queries]
             return pattern.to(v.dtype), v[:, :, head * v.shape[2] // self.shape[2]]

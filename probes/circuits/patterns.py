@@ -111,7 +111,7 @@ def rules(seen: Attending) -> Iterator[Rule]:
         return torch.where((mirror & ~x.same).any(2, keepdim=True), x.back == 0, mirror)
 
     yield Rule("uniform mean", "", lambda x: ~x.first, True)
-    distance = f"{abs(back)} {'ahead' if back < 0 else 'back'}" if back else "its own position"
+    distance = f"{abs(back)} {'ahead' if back < 0 else 'back'}" if back else "itself"
     yield Rule(
         *(("previous token", "") if back == 1 else ("fixed offset", distance)), lambda x: x.back == back, True
     )

@@ -1,7 +1,8 @@
-"""What a head does, tested by putting the ideal in its place, and which heads can stand in for one another."""
+"""What a head does, tested with an ideal pattern in its place, and which heads back each other up."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import cast
 
 import networkx
 import torch
@@ -17,7 +18,7 @@ from probes.precision import widened
 
 RESEMBLES, STANDS_IN, DIAGONAL = 0.5, 0.9, 0.75
 SPARE, NEEDED = 0.05, 0.2
-_MOST_TRIED, _MOST_TOKENS = 3, 100
+_MOST_TRIED, _FEWEST_TOKENS, _MOST_TOKENS = 3, 4, 100
 
 
 def _attending(pairs: Pairs, node: int, everywhere: bool, patched: str = "") -> tuple[Attending, Tensor]:
@@ -68,7 +69,7 @@ def pattern_role(fitting: Experiment, testing: Experiment, node: int, kept: Gate
 
 
 def table_role(experiment: Experiment, node: int) -> str:
-    """ "copies" if attending to a token raises that token's logit the most, "suppresses" if it lowers it most."""
+    """A head copies if attending to a token raises that token's logit most, or suppresses if it lowers it."""
     pairs, parts = experiment.batches[0], []
     if not pairs.readout.by_row:
         return ""
@@ -80,12 +81,12 @@ def table_role(experiment: Experiment, node: int) -> str:
     sums = rows.new_zeros(len(tokens), rows.shape[1]).index_add(0, kinds, rows)
     chosen = sums[:, 0].argsort(descending=True)[: min(_MOST_TOKENS, int((sums[:, 0] >= 0.5).sum()))]
     classes = chosen[(tokens[chosen] >= 0) & (tokens[chosen] < pairs.logits.shape[1])]
-    if len(classes) < 3:
+    if len(classes) < _FEWEST_TOKENS:
         return ""
     branch, head = pairs.locate(node)
-    assert isinstance(part := pairs.parts[branch], Heads)
+    W_O = cast(Heads, pairs.parts[branch]).W_O[head]
     means = sums[classes, 1:] / sums[classes, :1]
-    written = (means - means.mean(0)).to(part.W_O) @ part.W_O[head]
+    written = (means - means.mean(0)).to(W_O) @ W_O
     # The difference cancels the biases, and the final norm only scales each row.
     table = (pairs.readout(written)[0] - pairs.readout(-written)[0]).cpu()[:, tokens[classes]]
     for role, extreme in (("copies", table.argmax(1)), ("suppresses", table.argmin(1))):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import cast
 
 import numpy as np
 import torch
@@ -93,9 +94,10 @@ def pruned(
     """
     order, tried, before = np.argsort(np.abs(scores), axis=None, kind="stable"), {kept.tobytes()}, None
     while before is not kept:
-        before, left = kept, order[kept.flat[order]]
-        strong = np.abs(scores.flat[left]) > _STRONG
-        blocks = [*left[strong][::-1, None], left[~strong]]
+        left = order[kept.flat[order]]
+        # After the first round little can go, so blocks would only cost trials.
+        singly = (np.abs(scores.flat[left]) > _STRONG) | (before is not None)
+        before, blocks = kept, [*left[singly][::-1, None], left[~singly]]
         while blocks and len(tried) <= trials:
             block, fewer = blocks.pop(), kept.copy()
             fewer.flat[block] = False
@@ -123,7 +125,7 @@ def fewest_edges(
         total, upsets = experiment.scores([metric, "upsets"], experiment.run(gates)).sum(1)
         # A circuit that overshoots has lost the parts that hold the answer back.
         close = abs(total - full) <= _slack(keep) * abs(full - empty)
-        # A confident model's KL on the source is so large that a small share of it hides many changed answers.
+        # A confident model's KL on the source is so large that a small share of it hides many answers.
         if close := close and (metric != "kl" or upsets <= (1 - keep) * experiment.n_answers):
             experiment.settle()
         return bool(close)
@@ -134,7 +136,7 @@ def fewest_edges(
 def _matching_heads(experiment: Experiment) -> list[int]:
     """Those that match queries to keys, and find the same positions on base and source.
 
-    With its queries and keys both cut, such an induction head would borrow the source's pattern and seem to work.
+    With its queries and keys both cut, such a head would borrow the source's pattern and seem to work.
     """
     pairs, heads, found = experiment.batches[0], experiment.graph.heads, []
     for node in heads:
@@ -154,12 +156,12 @@ def _slack(keep: float) -> float:
 def fewest_neurons(
     experiment: Experiment, node: int, metric: Metric, keep: float
 ) -> tuple[Float[np.ndarray, " neuron"], Kept]:
-    """Each neuron's share of an MLP's effect, by integrated gradients, and the fewest that keep the effect."""
+    """Each neuron's share of an MLP's effect, by integrated gradients, and the fewest that keep it."""
     edges, like = experiment.graph.edges, experiment.batches[0].streams[0]
     branch = experiment.batches[0].locate(node)[0]
 
     def written(gates: Tensor, pairs: Pairs) -> Tensor:
-        assert isinstance(mlp := pairs.parts[branch], MLP)
+        mlp = cast(MLP, pairs.parts[branch])
         ours, theirs = (mlp.neurons(streams[branch])[0] for streams in (pairs.streams, pairs.source_streams))
         return mlp.write(theirs + gates * (ours - theirs))[0] - mlp.write(theirs)[0]
 
@@ -167,8 +169,7 @@ def fewest_neurons(
         gates = moved(torch.from_numpy(kept).to(like.dtype), like.device)
         return experiment.total(metric, experiment.run(edges, {node: partial(written, gates)}))
 
-    assert isinstance(mlp := experiment.batches[0].parts[branch], MLP)
-    width = mlp.write.shapes[0][-1]
+    width = cast(MLP, experiment.batches[0].parts[branch]).write.shapes[0][-1]
     scores = widened(like.new_zeros(width))
     for number, pairs in enumerate(experiment.batches):
         for share in _WAY:
@@ -186,7 +187,7 @@ def fewest_neurons(
 
 
 def attribution(experiment: Experiment) -> Float[np.ndarray, " node"]:
-    """What each node adds, along the direct path, to the logit of the base's answer less that of the source's.
+    """What each node adds directly to the logit of the base's answer, less that of the source's.
 
     The gradient is integrated through the final norm, so the nodes add up to the whole change in it.
     """
@@ -203,4 +204,4 @@ def attribution(experiment: Experiment) -> Float[np.ndarray, " node"]:
             torch.stack([widened(pairs.change(n)[:, pairs.window] * gradient).sum() for n in nodes])
         )
         counts.append((answers[:, 0] != answers[:, 1]).sum())
-    return np.append((sum(totals) / sum(counts)).cpu().double().numpy(), np.nan)  # type: ignore[attr-defined]
+    return np.append((torch.stack(totals).sum(0) / sum(counts)).cpu().double().numpy(), np.nan)

@@ -23,7 +23,7 @@ def _mapped(function: Callable[[Any], Any], x: Any) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """A call. Its arguments that do not depend on the tokens, such as weights and masks, are kept as they are."""
+    """A call. Arguments that do not depend on the tokens, such as weights and masks, stay as they are."""
 
     name: str
     function: Callable[..., Any]

@@ -1,4 +1,4 @@
-"""Find, in a recorded pass, the terms that add up to the residual stream and the stream that each one reads."""
+"""Find, in a recorded pass, the terms that add up to the residual stream, and what each one reads."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -52,7 +52,7 @@ class Wiring:
             reads = [number for number in inside if number in self.terms and number != term]
             if len(reads) > 1:
                 raise not_additive("a part of this model reads it in two places")
-            own = [each for each in attentions if each[":z"] in inside]
+            own: list[dict[str, int] | None] = [each for each in attentions if each[":z"] in inside]
             self.branches += [Branch(read, term, each) for read in reads for each in own or [None]]
         if sum(branch.attention is not None for branch in self.branches) != len(attentions):
             raise not_additive("in this model a norm, a gate, a factor or a decoder interrupts it")

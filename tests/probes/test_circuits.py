@@ -207,6 +207,13 @@ def test_an_untrained_model_has_no_circuit(seed):
     assert not found.plot().data
 
 
+def test_bases_may_all_have_one_answer():
+    base, source = (repeats(seed, 2000).tokens[:, :5] for seed in (0, 1))
+    base, source = base[base[:, 1] == 3][:100], source[source[:, 1] != 3][:100]
+    targets = base[:, 1].index_fill(0, torch.tensor(0), 4)
+    assert wiring.kept_edges(probes.find_circuit(induction(), base, source, targets)) == INDUCTION
+
+
 def test_padding_changes_no_circuit(circuit):
     def padded(batch):
         shift = torch.arange(len(batch))[:, None] % 3

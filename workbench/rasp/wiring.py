@@ -17,14 +17,14 @@ def wiring_section() -> Section:
         .sum()
     )
     text = (
-        "`probes.find_circuit` looks for the fewest edges between heads and MLPs that keep a model's answers. "
-        "Compiled programs and hand-built automata can test it, since their true edges can be read off their "
-        "weights. Each model also got a head in every layer that writes and is never read, and its residual "
-        "stream was rotated at random."
+        "`probes.find_circuit` looks for the fewest edges between heads and MLPs that keep a model's "
+        "answers. Compiled programs and hand-built automata can test it, since their true edges can be read "
+        "off their weights. Each model also got a head in every layer that writes and is never read, and "
+        "its residual stream was rotated at random."
     )
     caption = (
-        f"Edges, summed over the models, from {saved['pairs']} pairs of inputs each. `right` counts those that "
-        "are both true and kept. The search keeps 99% of the answers, so it drops a true edge that decides fewer."
+        f"Edges, summed over the models, from {saved['pairs']} pairs of inputs each. `right` counts those "
+        "that are true and kept. The search keeps 99% of the answers, so it drops an edge that decides fewer."
     )
     shown = Table("wiring", table.reset_index(), caption, saved["command"])
     return Section("Can the wiring be found without the program?", (text, shown, wiring_is_recovered(models)))

@@ -10,11 +10,12 @@ import probes
 from probes.circuits.finding import FEWEST_TRIALS
 from workbench.diagnosis.evidence.components import _for_the_layers
 from workbench.diagnosis.gathering import Evidence, Items, Results, plain
+from workbench.errors import Unsupported
 from workbench.findings import Figure, Table
 from workbench.subject import Subject
 from workbench.task import Batch
 
-_STREAM, _SHARE, _FEWEST_PAIRS, _MOST_PAIRS, _POOL = 109, 1.0, 32, 512, 4
+_STREAM, _SHARE, _FEWEST_PAIRS, _MOST_PAIRS, _POOL = 109, 0.6, 32, 512, 4
 # What the tests of a circuit cost beside its search, in trials.
 _TESTS = 40
 
@@ -58,7 +59,7 @@ class Circuit(probes.Circuit, Evidence):
             "needed or not. A line is wider the more is lost when it alone is cut. A head has a role if "
             "that role's ideal pattern can stand in for its own."
         )
-        direct = "What each part writes straight to the logits, for the model's answer over that on the other input."
+        direct = "What each part adds directly to the model's answer, over its answer on the other input."
         controls = "Faithfulness is 1 where the KL divergence from the model is 0, and 0 with every edge cut."
         shown = self.table.round(3).set_axis(self.table.columns.str.replace("_", " "), axis=1)
         return (
@@ -79,4 +80,6 @@ def _pairs(subject: Subject, n: int) -> tuple[Batch, Batch]:
     kinds = torch.zeros(len(pool)) if pool.mask is None else pool.mask.unique(dim=0, return_inverse=True)[1]
     rows = pd.Series(range(len(pool)))
     partners = rows.groupby(kinds.numpy()).shift(-1).dropna().astype(int)[:n]
+    if len(partners) < 2:
+        raise Unsupported("a circuit needs pairs of inputs that have the same length, and too few were drawn")
     return pool[torch.tensor(partners.index)], pool[torch.tensor(partners.to_numpy())]
