@@ -68,7 +68,7 @@ class Heads:
         z, stream = tape.values[sites[":z"]], wiring.stream(branch.reads)
         self.ends, self.shape = [*factors[-1], sites[":v"]], z.shape
         self.projections = [Replay(tape, [branch.reads], [end]) for end in self.ends]
-        self.scores = Replay(tape, self.ends[:2], [sites[":scores"], sites[":pattern"]])
+        self.scores = Replay(tape, self.ends[:2], [sites[":scores"]])
         self.swapped: bool = like.swapped if like else self._keys_come_first(stream)
         self.maps: list[Affine] = []
         self.norms: list[Replay] = []
@@ -99,12 +99,13 @@ class Heads:
     ) -> tuple[Float[Tensor, "batch query key"], Float[Tensor, "batch key d_head"]]:
         """A head's pattern and values, from the three things that `project` gave."""
         q, k, v = projected
-        if not self.maps:
-            pattern = self.scores(*((k, q) if self.swapped else (q, k)))[1][:, head, queries]
-            return pattern.to(v.dtype), v[:, :, head * v.shape[2] // self.shape[2]]
-        return torch.baddbmm(self.bias[:, head, queries], q[:, queries], k.mT, alpha=self.scale).softmax(
-            -1
-        ), v
+        if self.maps:
+            scores = torch.baddbmm(self.bias[:, head, queries], q[:, queries], k.mT, alpha=self.scale)
+        else:
+            scores = self.scores(*((k, q) if self.swapped else (q, k)))[0][:, head, queries]
+            v = v[:, :, head * v.shape[2] // self.shape[2]]
+        # Padding may see no key at all, and must not turn into NaN.
+        return scores.clamp(min=torch.finfo(scores.dtype).min).softmax(-1).to(v.dtype), v
 
     def _project(self, number: int, stream: Stream) -> Tensor:
         return self.projections[number](stream.transpose(0, self.axis))[0]

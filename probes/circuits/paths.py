@@ -23,11 +23,14 @@ def patch_path(
 
     Nodes are "embed", "pos", heads such as "L0H1", MLPs such as "L0MLP", and "logits". For a head, `input`
     is "q", "k" or "v"; by default all three are patched. All that follows the receiver is computed afresh.
+    The logits are zero at padding.
     """
     with replaying():
         feed, donor = paired(model, base, source, mask)
         shape, device, logits = output_shape(model, feed), feed.main.device, None
         wanted = torch.ones(len(feed), shape[:-1].numel(), dtype=torch.bool, device=device)
+        if feed.mask is not None and wanted.shape[1] >= feed.length:
+            wanted[:, -feed.length :] = feed.mask
         for rows, pairs in in_batches(model, feed, donor, wanted):
             patched = pairs.run(_without(pairs.graph, sender, receiver, input)).logits
             logits = patched.new_zeros(*wanted.shape, shape[-1]) if logits is None else logits

@@ -67,7 +67,8 @@ class Circuit(Result):
         route = f"It runs through {', '.join(parts)}{more}" if parts else "It needs no head or MLP"
         mean = self.table.groupby("condition")["faithfulness"].mean().round(2) + 0.0
         spare = "".join(
-            f" {' and '.join(group)} can stand in for one another." for group in self.alternatives
+            f" {', '.join(group[:-1])} and {group[-1]} can stand in for one another."
+            for group in self.alternatives
         )
         return (
             f"{self.headline()} on held-out inputs. {route}.{spare} Its faithfulness under {self.ablation} "

@@ -136,11 +136,16 @@ def test_torchs_own_layer_at_any_batch_size(tokens, others, n):
 
 
 @pytest.mark.parametrize("left", [False, True])
-@pytest.mark.parametrize(
-    "make", [lambda: randomised(Torchs()), lambda: hugging_face("GPT2"), lambda: hugging_face("Llama")]
-)
-def test_a_padded_pair_gives_what_it_gives_alone(make, left, tokens, others):
-    model, mask = make(), torch.arange(6) < torch.tensor([3, 6, 4, 3, 1])[:, None]
+def test_a_padded_pair_gives_what_it_gives_alone(subject, left, tokens, others):
+    assert_as_alone(subject.model, left, tokens, others)
+
+
+def test_a_model_that_reads_padding_runs_without_it(tokens, others):
+    assert_as_alone(randomised(Torchs()), True, tokens, others)
+
+
+def assert_as_alone(model, left, tokens, others):
+    mask = torch.arange(6) < torch.tensor([3, 6, 4, 3, 1])[:, None]
     mask = mask.flip(1) if left else mask
     base, source = tokens[:5] * mask, others[:5] * mask
     found = probes.patch_path(model, base, source, "embed", "L0H1", "k", mask=mask)

@@ -61,7 +61,8 @@ class Circuit(probes.Circuit, Evidence):
         )
         direct = "What each part adds directly to the model's answer, over its answer on the other input."
         controls = "Faithfulness is 1 where the KL divergence from the model is 0, and 0 with every edge cut."
-        shown = self.table.round(3).set_axis(self.table.columns.str.replace("_", " "), axis=1)
+        shown = self.table.map(lambda x: f"{round(x, 3) + 0:.3f}" if isinstance(x, float) else x)
+        shown.columns = shown.columns.str.replace("_", " ")
         return (
             Figure("circuit", self.plot(), self.kept, graph),
             Table("faithfulness", shown, controls),
