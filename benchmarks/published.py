@@ -19,6 +19,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 import workbench as wb
+from benchmarks.published_frequencies import FREQUENCIES, recovered_frequencies
 from benchmarks.published_tasks import Addition, Pair, Palindromes, Prompted, RunningSum, Sorting
 from benchmarks.wiring import Edge, kept_edges
 
@@ -166,6 +167,9 @@ def _row(folder: Path, name: str, pages: Path | None) -> tuple[str, bool]:
     )
     shares = (" / ".join(f"{share:.1%}" for share in values) for values in (measured, case.expected))
     circuit, recovered = _circuit(diagnosis, case)
+    if name in FREQUENCIES:
+        shape, is_expected = recovered_frequencies(name, model)
+        circuit, recovered = f"{circuit}. {shape}", recovered and is_expected
     line = f"| `{name}` | {gap:.0e} | {' | '.join(shares)} | {circuit} | {seconds:.1f} | {memory / 1e9:.2f} |"
     return line, agree and recovered and gap <= LARGEST_GAP and seconds < MOST_SECONDS and memory < MOST_BYTES
 

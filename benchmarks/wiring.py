@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 
 import probes
 import workbench as wb
-from workbench.automata.experiments.planted import _axes, rotated
+from workbench.automata.experiments.planted import axes_of, rotated
 from workbench.files import write_json
 from workbench.rasp.library import PROGRAMS
 
@@ -42,7 +42,7 @@ def with_unread_heads(model: wb.HookedTransformer, seed: int, room: int = 8) -> 
     """One more head a layer. It reads the whole stream at random, and writes to dimensions of its own."""
     generator, cfg, weights = torch.Generator().manual_seed(seed), model.cfg, {}
     for name, weight in model.state_dict().items():
-        growth = [n for axis in reversed(_axes(name)) for n in (0, {"m": room, "h": 1}.get(axis, 0))]
+        growth = [n for axis in reversed(axes_of(name)) for n in (0, {"m": room, "h": 1}.get(axis, 0))]
         weights[name] = weight = pad(weight.double(), growth)
         if name.endswith(("W_Q", "W_K", "W_V", "W_O")):
             own = weight[-1, :, -room:] if name.endswith("W_O") else weight[-1, :-room]

@@ -1,6 +1,6 @@
 """A circuit, with the evidence for it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import pandas as pd
@@ -63,13 +63,10 @@ class Circuit(Result):
         nodes = self.nodes[self.nodes["kept"] & self.nodes["node"].str.startswith("L")]
         told = nodes.nlargest(_MOST_TOLD, "score").sort_index()
         parts = [f"{row.node} ({row.role})" if row.role else row.node for row in told.itertuples()]
-        more = f" and {len(nodes) - len(told)} more" * (len(nodes) > len(told))
-        route = f"It runs through {', '.join(parts)}{more}" if parts else "It needs no head or MLP"
+        parts += [f"{len(nodes) - len(told)} more"] * (len(nodes) > len(told))
+        route = f"It runs through {_listed(parts)}" if parts else "It needs no head or MLP"
         mean = self.table.groupby("condition")["faithfulness"].mean().round(2) + 0.0
-        spare = "".join(
-            f" {', '.join(group[:-1])} and {group[-1]} can stand in for one another."
-            for group in self.alternatives
-        )
+        spare = "".join(f" {_listed(group)} can stand in for one another." for group in self.alternatives)
         return (
             f"{self.headline()} on held-out inputs. {route}.{spare} Its faithfulness under {self.ablation} "
             f"ablation is {self.faithfulness:.3f}, against {mean['random circuit']:.2f} for random "
@@ -80,6 +77,9 @@ class Circuit(Result):
         shown = {"kept": self.kept, "nodes": self.nodes[self.nodes["kept"]], "table": self.table}
         return {} if self.absent else {**shown, "metric": self.metric, "method": self.method}
 
+    def _numbers(self, **options: object) -> pd.DataFrame:
+        return self.nodes if options.get("view") == "attribution" else self.kept
+
     def plot(self, view: str = "graph") -> go.Figure:
         """The "graph", or the "attribution" of the answer's logit to the heads and MLPs."""
         from probes.circuits.figures import VIEWS
@@ -87,3 +87,7 @@ class Circuit(Result):
         if view not in VIEWS:
             raise ValueError(f"view must be 'graph' or 'attribution', not {view!r}")
         return VIEWS[view](self)
+
+
+def _listed(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 import probes
-from workbench.diagnosis.evidence.components import MATTERS, _for_the_layers
+from workbench.diagnosis.evidence.components import MATTERS, for_the_layers
 from workbench.subject import Subject
 from workbench.task import UNSCORED, Batch
 
@@ -31,7 +31,7 @@ def erase_variables(
     for test in tests.itertuples():
         # A rare variable may be constant on the half that the eraser is fitted to.
         with suppress(ValueError):
-            inside, own = _for_the_layers(subject, batch[rows]), labels[test.metric][test.variable][rows]
+            inside, own = for_the_layers(subject, batch[rows]), labels[test.metric][test.variable][rows]
             before = (0, 0) * (own.ndim - 2) + (inside.tokens.shape[1] - own.shape[1], 0)
             intact, erased, random = probes.erase(
                 subject.anatomy.model, inside, sites[test.site], pad(own, before, value=UNSCORED),

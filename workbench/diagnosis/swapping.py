@@ -11,7 +11,7 @@ from torch import Tensor
 
 import probes
 from probes.causal.alignment import LEAST_PAIRS
-from workbench.diagnosis.evidence.components import _for_the_layers
+from workbench.diagnosis.evidence.components import for_the_layers
 from workbench.errors import Unsupported
 from workbench.subject import Subject
 from workbench.task import UNSCORED, Batch, Task
@@ -60,7 +60,7 @@ class _Pairs:
         kinds, order = mask.unique(dim=0, return_inverse=True)[1].sort(stable=True)
         first = 2 * (kinds[:-1:2] == kinds[1::2]).nonzero()[:, 0]
         self.base, self.source = drawn[order[first]], drawn[order[first + 1]]
-        self.inside = _for_the_layers(subject, self.base), _for_the_layers(subject, self.source)
+        self.inside = for_the_layers(subject, self.base), for_the_layers(subject, self.source)
         self.few = torch.linspace(0, len(first) - 1, _SCREENED).long()
         # What a recurrent layer outputs does not reach its later steps, and its state does.
         self.sites = {
@@ -103,7 +103,7 @@ class _Pairs:
                 raise Unsupported("`counterfactual` changes the answers even when the source is the base")
             live = ((targets != base.targets) & (targets != UNSCORED)).any(0)
             is_answer = targets[:, live].equal(self.source.targets[:, live])
-            targets = _for_the_layers(self.subject, replace(base, targets=targets)).targets
+            targets = for_the_layers(self.subject, replace(base, targets=targets)).targets
             changes, rows = (targets != self.inside[0].targets) & (targets != UNSCORED), known[:, position]
             if changes.view(len(base), -1).any(1).sum() < LEAST_PAIRS:
                 continue

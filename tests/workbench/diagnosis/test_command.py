@@ -48,9 +48,10 @@ def test_the_readmes_first_job_prints_what_the_readme_shows(run, tmp_path):
     command = re.search(r"python -m workbench (diagnose (?:.*\\\n)*.*)", readme)[1].replace("\\\n", "")
     status, printed, _ = run(*shlex.split(command), "--device", "cpu")
     assert status == 0
-    assert re.sub(r"[\d.]+%", "", printed) == re.sub(
-        r"[\d.]+%", "", re.search(r"```text\n(.*?)```", readme, re.S)[1]
-    )
+    # The last digits, and so the line breaks, depend on the processor.
+    shown = re.search(r"```text\n(.*?)```", readme, re.S)[1]
+    ours, theirs = (re.sub(r"-?\d+\.\d+|\d+(?=%| of the 42)", "", text).split() for text in (printed, shown))
+    assert ours == theirs
     assert "Which parts matter" in Path("page.html").read_text("utf-8")
 
 

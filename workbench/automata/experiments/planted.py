@@ -21,7 +21,7 @@ _AXES = {
 }  # fmt: skip
 
 
-def _axes(name: str) -> str:
+def axes_of(name: str) -> str:
     return _AXES[name.rpartition(".")[2]]
 
 
@@ -38,7 +38,7 @@ def rotated(model: HookedTransformer, seed: int) -> HookedTransformer:
     noise = torch.randn(size, size, dtype=torch.float64, generator=torch.Generator().manual_seed(seed))
     turn, weights = torch.linalg.qr(noise).Q, {}
     for name, weight in model.state_dict().items():
-        weight, axis = weight.cpu().double(), _axes(name).find("m")
+        weight, axis = weight.cpu().double(), axes_of(name).find("m")
         weights[name] = weight if axis < 0 else (weight.movedim(axis, -1) @ turn).movedim(-1, axis)
     return _in_float64(model.cfg).build(weights=weights).eval()
 
@@ -68,9 +68,9 @@ def side_by_side(first: HookedTransformer, second: HookedTransformer) -> HookedT
         starts = {"m": side * a.d_model, "h": side * a.n_heads, "u": side * a.d_mlp}
         for name, weight in model.state_dict().items():
             part: Tensor = weight.cpu()
-            part = part[tokens[side]] if "v" in _axes(name) else part
-            part = part[..., classes[side]] if "c" in _axes(name) else part
-            corner = (starts.get(axis, 0) for axis in _axes(name))
+            part = part[tokens[side]] if "v" in axes_of(name) else part
+            part = part[..., classes[side]] if "c" in axes_of(name) else part
+            corner = (starts.get(axis, 0) for axis in axes_of(name))
             weights[name][tuple(slice(s, s + n) for s, n in zip(corner, part.shape, strict=True))] += part
     return cfg.build(weights=weights).eval()
 

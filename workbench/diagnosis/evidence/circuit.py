@@ -8,7 +8,7 @@ import torch
 
 import probes
 from probes.circuits.finding import FEWEST_TRIALS
-from workbench.diagnosis.evidence.components import _for_the_layers
+from workbench.diagnosis.evidence.components import for_the_layers
 from workbench.diagnosis.gathering import Evidence, Items, Results, plain
 from workbench.errors import Unsupported
 from workbench.findings import Figure, Table
@@ -42,7 +42,7 @@ class Circuit(probes.Circuit, Evidence):
         n = subject.rows(_SHARE, subject.width * (1.5 * heads**2 + _TESTS), _FEWEST_PAIRS, _MOST_PAIRS)
         base, source = _pairs(subject, n)
         trials = max(FEWEST_TRIALS, 4 * _passes(subject) // n)
-        inputs = _for_the_layers(subject, base), subject.inside(source)
+        inputs = for_the_layers(subject, base), subject.inside(source)
         return cls(
             **vars(probes.find_circuit(subject.anatomy.model, *inputs, trials=trials, seed=subject.seed))
         )

@@ -50,7 +50,7 @@ class Components(Evidence):
         cost = subject.width * sum(layer.n_heads + 3 * len(layer.parts) for layer in layers)
         # Sequences of one length stand together, for a model that must run them without their padding.
         drawn = longest_first(subject.sample(subject.rows(0.6, cost, least=48, most=1024), _STREAM))
-        batch = _for_the_layers(subject, drawn)
+        batch = for_the_layers(subject, drawn)
         answers: dict[tuple[str, str, str], Tensor] = {}
         for layer in layers:
             groups = {(layer.name, "layer"): [site for sites in layer.parts.values() for site in sites]}
@@ -137,7 +137,7 @@ class Components(Evidence):
         return (Figure("ablations", self.plot(), self.table, caption + shown),)
 
 
-def _for_the_layers(subject: Subject, batch: Batch) -> Batch:
+def for_the_layers(subject: Subject, batch: Batch) -> Batch:
     """The inputs of `anatomy.model`, with targets in the shape of its logits."""
     inside, model = subject.inside(batch), subject.anatomy.model
     with evaluating(model):
