@@ -4,6 +4,7 @@ import itertools
 import operator
 import random
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import pandas as pd
@@ -91,6 +92,14 @@ def outcome(run: Callable[..., list[Any]], *arguments: Any) -> list[Any] | None:
         return None
 
 
+def _outcomes(compiled: Compiled, texts: list[Any], together: bool) -> list[list[Any] | None]:
+    """One undefined input fails a whole batch, and then each runs alone."""
+    with suppress(InputError):
+        if together:
+            return [[identity(value) for value in answer] for answer in compiled.run(texts)]
+    return [outcome(compiled, text) for text in texts]
+
+
 def census(seeds: range, max_length: int = 5, longer_inputs: int = 12) -> pd.DataFrame:
     """A row per program: its refusal, or how its model fares on all inputs to length 2 and some longer.
 
@@ -109,6 +118,6 @@ def census(seeds: range, max_length: int = 5, longer_inputs: int = 12) -> pd.Dat
             rows.append((seed, program.depth, str(refusal), 0, 0, 0))
             continue
         wanted = [outcome(program, text, causal) for text in texts]
-        wrong = sum(outcome(compiled, text) != answer for text, answer in zip(texts, wanted, strict=True))
+        wrong = sum(map(operator.ne, _outcomes(compiled, texts, None not in wanted), wanted))
         rows.append((seed, program.depth, "", len(texts), wanted.count(None), wrong))
     return pd.DataFrame(rows, columns=["seed", "depth", "refusal", "inputs", "undefined", "disagreements"])

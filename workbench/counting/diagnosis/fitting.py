@@ -5,7 +5,7 @@ is what other counts would do to it. No sequence from outside the distribution i
 """
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import cast
 
@@ -99,11 +99,13 @@ def _observe(
 
 
 def _fit(
-    sizes: Iterable[tuple[int, int]], seen: _Observed, table: ScoreTable, decoder: Decoder, task: Counting
+    sizes: Sequence[tuple[int, int]], seen: _Observed, table: ScoreTable, decoder: Decoder, task: Counting
 ) -> Iterator[Formula]:
     """Keys and values are linear in the encoder's output, so it is that which is fitted, role by role."""
     n_roles, roles = TYPES * (2 * task.regions + 1), roles_of(seen.tokens).flatten()
-    drift = torch.cat(list(map(table.drift, seen.tokens.split(64), seen.scaling.split(64)))).flatten(0, 1)
+    drift = torch.zeros(len(roles), len(table.variables), dtype=torch.float64)
+    if max(sizes) > (1, 1):
+        drift = torch.cat(list(map(table.drift, seen.tokens.split(64), seen.scaling.split(64)))).flatten(0, 1)
     members = {role: (roles == role).nonzero()[:, 0] for role in roles.unique().tolist()}
     low, high = torch.zeros(2, n_roles, drift.shape[1], dtype=torch.float64)
     centred = {}

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -46,11 +47,16 @@ class Outcome:
     """The formula on a sample of one task."""
 
     counts: Int[Tensor, "batch region"]
-    mix: Mix
+    formula: Formula
+    tokens: Int[Tensor, "batch pos"]
 
     @staticmethod
     def of(formula: Formula, task: Counting, batch: Batch) -> "Outcome":
-        return Outcome(batch.targets[:, : task.regions], formula.mix(batch.tokens))
+        return Outcome(batch.targets[:, : task.regions], formula, batch.tokens)
+
+    @cached_property
+    def mix(self) -> Mix:
+        return self.formula.mix(self.tokens)
 
     @property
     def answers(self) -> Int[Tensor, "batch region"]:
