@@ -118,6 +118,7 @@ def census(seeds: range, max_length: int = 5, longer_inputs: int = 12) -> pd.Dat
             rows.append((seed, program.depth, str(refusal), 0, 0, 0))
             continue
         wanted = [outcome(program, text, causal) for text in texts]
-        wrong = sum(map(operator.ne, _outcomes(compiled, texts, None not in wanted), wanted))
+        given = _outcomes(compiled, texts, None not in wanted)
+        wrong = sum(got != right for got, right in zip(given, wanted, strict=True))
         rows.append((seed, program.depth, "", len(texts), wanted.count(None), wrong))
     return pd.DataFrame(rows, columns=["seed", "depth", "refusal", "inputs", "undefined", "disagreements"])

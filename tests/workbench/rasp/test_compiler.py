@@ -125,7 +125,7 @@ def test_random_programs():
 
 
 def test_the_census_counts_a_wrong_model(monkeypatch):
-    monkeypatch.setattr(r.Compiled, "run", lambda self, sequences: [["wrong"]])
+    monkeypatch.setattr(r.Compiled, "run", lambda self, sequences: [["wrong"]] * len(sequences))
     table = census(range(2), 3)
     assert table.disagreements.sum() == table.inputs.sum() > 0
 
