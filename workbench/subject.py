@@ -109,11 +109,11 @@ class Subject(Generic[AnyTask]):
     def answers(self, batch: Batch, task: Task | None = None) -> Int[Tensor, "batch out"]:
         return answers(self.model, task or self.task, batch)
 
-    def logits(self, batch: Batch) -> Float[Tensor, "batch out classes"]:
+    def logits(self, batch: Batch, task: Task | None = None) -> Float[Tensor, "batch out classes"]:
         rows = default_batch_size(self.model, batch.tokens.shape[1])
         with evaluating(self.model):
             parts = [batch[at : at + rows].to(self.device) for at in range(0, len(batch), rows)]
-            return torch.cat([self.task.forward(self.model, part)[0] for part in parts]).cpu()
+            return torch.cat([(task or self.task).forward(self.model, part)[0] for part in parts]).cpu()
 
     @cached_property
     def longest(self) -> float:

@@ -101,8 +101,17 @@ class Task(Settings):
         return {}
 
     def label(self, tokens: Int[Tensor, "batch pos"], mask: Bool[Tensor, "batch pos"] | None = None) -> Batch:
-        """The answers to given sequences. Define this to make `encode` work."""
+        """The answers to given sequences. Define this for `encode` and the search for failures."""
         raise InputError(f"{type(self).__name__} cannot label given sequences: it defines no `label` method")
+
+    def relabel(
+        self, tokens: Int[Tensor, "batch pos"], mask: Bool[Tensor, "batch pos"] | None = None
+    ) -> Batch:
+        """What the search for failures calls, on edited samples. An input that is not allowed is all -100.
+
+        Override it if `label` raises on such inputs, scores them, or reads another form than `sample` gives.
+        """
+        return self.label(tokens, mask)
 
     def counterfactual(
         self, base: Batch, source: Batch, variable: str, position: int
@@ -248,6 +257,20 @@ def _split_word(word: str, numbers: dict[str, int]) -> list[str]:
     if all(letter in numbers for letter in word):
         return list(word)
     raise unknown("token", word, numbers)
+
+
+def shifts_of(task: Task) -> dict[str, Task]:
+    shifts = task.shifts()
+    if not isinstance(shifts, dict) or not all(isinstance(one, Task) for one in shifts.values()):
+        raise InputError(
+            f"{type(task).__name__}.shifts must return tasks by name, as in {{'long': self.vary(length=40)}}"
+        )
+    return {str(name): one for name, one in shifts.items()}
+
+
+def scored_only(batch: Batch, allowed: Bool[Tensor, " batch"]) -> Batch:
+    """The batch with every other input left unscored."""
+    return replace(batch, targets=batch.targets.where(allowed[:, None], UNSCORED))
 
 
 def scored_targets(batch: Batch) -> Int[Tensor, "batch out"]:

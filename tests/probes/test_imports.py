@@ -16,6 +16,7 @@ LEVELS = [
     {"models"},
     {"training"},
     {"subject", "pages"},
+    {"failures"},
     {"diagnosis", "looking"},
     STUDIES,
     {"studies"},

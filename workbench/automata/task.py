@@ -22,7 +22,7 @@ from workbench.errors import InputError
 from workbench.models.generate import GENERATE, generate
 from workbench.models.transformer import HookedTransformer
 from workbench.pairs import paired_at
-from workbench.task import UNSCORED, Batch, Task
+from workbench.task import UNSCORED, Batch, Task, scored_only
 
 MAX_NUMBERED_ELEMENTS, MAX_COUNTED_SYMBOLS = 50_000, 128
 SKEWS, STRETCHES = (0.05, 0.25, 0.75, 0.95), (2, 4)
@@ -116,6 +116,17 @@ class Simulation(Task):
             return batch
         mask = mask.repeat_interleave(self.stride, 1)
         return replace(batch, targets=batch.targets.where(mask, UNSCORED), mask=mask)
+
+    def relabel(
+        self, tokens: Int[Tensor, "batch pos"], mask: Bool[Tensor, "batch pos"] | None = None
+    ) -> Batch:
+        """Reads a scratchpad's symbols alone, and scores no input that makes an illegal move."""
+        symbols, mask = tokens[:, :: self.stride], None if mask is None else mask[:, :: self.stride].bool()
+        known = (symbols >= 0) & (symbols < self.automaton.n_symbols)
+        symbols, allowed = symbols.where(known, 0), known
+        if self.automaton.legal_only:
+            allowed = known & (walk(self.automaton, symbols) != self.automaton.sink)
+        return scored_only(self.label(symbols, mask), (allowed if mask is None else allowed | ~mask).all(1))
 
     def counterfactual(self, base: Batch, source: Batch, variable: str, position: int) -> Sequences:
         """For `state` or `element`: the automaton takes the source's state there, and reads the base on."""

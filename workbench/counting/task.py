@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from probes.hooks.calling import rehearsal
 from workbench.errors import InputError
 from workbench.pairs import paired_at
-from workbench.task import UNSCORED, Batch, Task
+from workbench.task import UNSCORED, Batch, Task, scored_only
 
 ZERO, ONE, OPEN, CLOSE, BOS = range(5)
 TOKEN_NAMES = ("0", "1", "[", "]", "BoS")
@@ -86,6 +86,20 @@ class Counting(Task):
         counts = ((regions_of(real)[..., None] == numbers) & (real == ONE)[..., None]).sum(1)
         present = numbers <= (real == CLOSE).sum(1, keepdim=True)
         return Batch(tokens, self._targets(counts.where(present, UNSCORED), real), mask=mask)
+
+    def relabel(
+        self, tokens: Int[Tensor, "batch pos"], mask: Bool[Tensor, "batch pos"] | None = None
+    ) -> Batch:
+        """Scores only inputs with the task's BoS, queries and number of regions, and no nested brackets."""
+        real, bos = _unpadded(tokens, mask), int(self.bos)
+        place = (torch.ones_like(tokens) if mask is None else mask.to(tokens)).cumsum(1) - 1
+        query = place + self.regions - 1 - place[:, -1:]
+        frame = (self._queries.start + query).where((query >= 0) & (self.answers_at == "queries"), ZERO)
+        frame = _unpadded(frame.where(place >= bos, BOS), mask)
+        depth = ((real == OPEN).long() - (real == CLOSE).long()).cumsum(1)
+        sound = (real.where(real > CLOSE, ZERO) == frame) & (depth >= 0) & (depth <= 1) & (real >= 0)
+        allowed = sound.all(1) & (depth[:, -1] == 0) & ((real == CLOSE).sum(1) == self.regions)
+        return scored_only(self.label(tokens, mask), allowed)
 
     def counterfactual(
         self, base: Batch, source: Batch, variable: str, position: int

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from jaxtyping import Bool
 
 from probes.intervals import Estimate, proportion, ratio
@@ -14,15 +13,6 @@ from workbench.task import UNSCORED, Batch, Task
 from workbench.threads import free_threads
 
 _STREAM, _GLANCE = 106, 128
-
-
-def without_repeats(batch: Batch) -> Batch:
-    """The first of each different input. Padding makes no difference."""
-    tokens = batch.tokens
-    if batch.mask is not None:
-        real = batch.mask.bool()
-        tokens = tokens.where(real, -1).gather(1, (~real).byte().argsort(dim=1, stable=True))
-    return batch[torch.tensor(np.sort(np.unique(tokens.numpy(), axis=0, return_index=True)[1]))]
 
 
 @dataclass(frozen=True, eq=False)

@@ -26,7 +26,7 @@ from workbench.rasp.language import SOp
 from workbench.rasp.library import BRACKETS, PROGRAMS, library_name
 from workbench.rasp.tables import MAX_LENGTH, Tables
 from workbench.rasp.values import vocabulary
-from workbench.task import UNSCORED, Batch, Task
+from workbench.task import UNSCORED, Batch, Task, scored_only
 
 BOS = "BoS"
 LETTERS = "abcdefgh"
@@ -173,6 +173,15 @@ class Rasp(Task):
         if not capturing and (stray.any() or (tokens[:, 0] != bos).any()):
             raise InputError(f"a sequence must be {BOS} (token {bos}) and then tokens from 0 to {bos - 1}")
         return self._labelled(tokens, mask)
+
+    def relabel(
+        self, tokens: Int[Tensor, "batch pos"], mask: Bool[Tensor, "batch pos"] | None = None
+    ) -> Batch:
+        bos = len(self.vocab) - 1
+        stray = (tokens[:, 1:] < 0) | (tokens[:, 1:] >= bos)
+        sound = pad(tokens[:, 1:].masked_fill(stray, 0), (1, 0), value=bos)
+        stray = stray if mask is None else stray & mask[:, 1:].bool()
+        return scored_only(self.label(sound, mask), ~stray.any(1) & (tokens[:, 0] == bos))
 
     def trace(self, batch: Batch) -> Trace:
         """Every variable and selector of the program on a batch, without the BoS position."""

@@ -9,8 +9,9 @@ import plotly.graph_objects as go
 
 from probes import theme
 from workbench.diagnosis.gathering import Evidence, Items, Results
-from workbench.diagnosis.scoring import Scored, without_repeats
+from workbench.diagnosis.scoring import Scored
 from workbench.diagnosis.wording import percent
+from workbench.failures.trials import distinct_rows
 from workbench.findings import Figure, Table
 
 # The share of a guess's errors that a model must avoid, to count as better than guessing.
@@ -62,7 +63,7 @@ class Accuracy(Evidence):
             whole=scored.whole_share(scored.answers),
             whole_guess=scored.whole_share(scored.guesses),
             sequences=len(batch),
-            distinct=len(without_repeats(batch)),
+            distinct=len(distinct_rows(batch)),
             beats_guessing=bool(lead.low > 0 and lead.value >= LEAST_SKILL * (1 - guess)),
             on_training=on_training,
             by_position=table.groupby("position").agg(**columns).reset_index(),

@@ -12,11 +12,10 @@ from probes.result import error_bars
 from workbench.diagnosis.gathering import Evidence, Items, Results
 from workbench.diagnosis.scoring import Scored
 from workbench.diagnosis.wording import listed, percent
-from workbench.errors import InputError
 from workbench.findings import Figure, Table
 from workbench.models.fitting import longest_first, unreadable
 from workbench.subject import Subject
-from workbench.task import Task
+from workbench.task import shifts_of
 
 NOTABLE_DROP = 0.02
 _STREAM = 102
@@ -33,7 +32,7 @@ class Shifts(Evidence):
 
     @classmethod
     def missing(cls, subject: Subject) -> str | None:
-        if _shifts_of(subject.task):
+        if shifts_of(subject.task):
             return None
         if subject.task.rows_available():
             return "a fixed data set has no variants; diagnose the model on another file to test it there"
@@ -41,7 +40,7 @@ class Shifts(Evidence):
 
     @classmethod
     def gather(cls, results: Results) -> Self:
-        subject, shifts, rows = results.subject, _shifts_of(results.subject.task), []
+        subject, shifts, rows = results.subject, shifts_of(results.subject.task), []
         for name, task in shifts.items():
             width = subject.sample(2, _STREAM, task).tokens.shape[1]
             n = subject.rows(0.4 / len(shifts), width, least=64, most=2048)
@@ -109,12 +108,3 @@ def _not_run(note: str) -> str:
     """The cause, without the remedy: nobody asked for this shift."""
     raises = note.startswith("the model cannot be run")
     return f"not run, as {'the model raises an error on it' if raises else note.partition(': ')[0]}"
-
-
-def _shifts_of(task: Task) -> dict[str, Task]:
-    shifts = task.shifts()
-    if not isinstance(shifts, dict) or not all(isinstance(one, Task) for one in shifts.values()):
-        raise InputError(
-            f"{type(task).__name__}.shifts must return tasks by name, as in {{'long': self.vary(length=40)}}"
-        )
-    return {str(name): one for name, one in shifts.items()}

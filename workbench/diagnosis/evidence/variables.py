@@ -19,10 +19,10 @@ from probes.result import error_bars
 from workbench.diagnosis.erasing import erase_variables
 from workbench.diagnosis.evidence.components import MATTERS
 from workbench.diagnosis.gathering import Evidence, Items, Results
-from workbench.diagnosis.scoring import without_repeats
 from workbench.diagnosis.swapping import swap_variables
 from workbench.diagnosis.wording import listed, percent
 from workbench.errors import Unsupported
+from workbench.failures.trials import distinct_rows
 from workbench.findings import Figure, Table
 from workbench.models.fitting import longest_first
 from workbench.subject import Subject
@@ -66,7 +66,8 @@ class Variables(Evidence):
         subject = results.subject
         n = subject.rows(0.3, 2 * subject.width, least=64, most=min(4096, max(64, _TOKENS // subject.width)))
         # A repeated input would be on both sides of the probes' split.
-        batch = longest_first(without_repeats(subject.sample(n, _STREAM)))
+        batch = subject.sample(n, _STREAM)
+        batch = longest_first(batch[distinct_rows(batch)])
         seen = _with_class_token(batch, subject.offset) if subject.has_class_token else batch
         classes, numbers, skipped = _labels(seen, {})
         if not classes and not numbers:
