@@ -4,6 +4,7 @@ from .completion import Completion
 from .diagnosis import Diagnosis
 from .errors import InputError
 from .examples import Examples
+from .failures.result import find_failures
 from .looking.explorer import explore
 from .looking.look import look
 from .models.adapting import adapt
@@ -46,6 +47,7 @@ __all__ = [
     "counting",
     "diagnose",
     "explore",
+    "find_failures",
     "from_upstream",
     "generate",
     "import_model",

@@ -224,6 +224,11 @@ class Task(Settings):
             raise InputError(f"the model gives one logit, for {self.n_classes} classes: return one for each")
         return logits.argmax(-1)
 
+    @property
+    def _answers_by_logits(self) -> bool:
+        """Whether `answer` only picks the largest of `forward`'s logits."""
+        return type(self).answer is Task.answer
+
     def _at_length(self, length: int) -> "Task | None":
         """None if the task refuses the length, ignores it, or would need another model for it."""
         if length < self.shortest_length():

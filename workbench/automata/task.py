@@ -211,6 +211,10 @@ class Simulation(Task):
         steps = 1000 if self.scratchpad else max(2000, 125 * self.length)
         return {"steps": steps, "batch_size": 32, "optimizer": "muon", "weight_decay": 0.1}
 
+    @property
+    def _answers_by_logits(self) -> bool:
+        return not self.scratchpad and type(self).answer is Simulation.answer
+
     def _batch(self, symbols: Sequences, states: Sequences) -> Batch:
         if self.scratchpad:
             tokens = torch.stack([symbols, states + self.automaton.n_symbols], -1).flatten(1)

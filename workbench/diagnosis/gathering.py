@@ -6,7 +6,7 @@ import math
 import pkgutil
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
-from functools import cache
+from functools import cache, cached_property
 from importlib import import_module
 from typing import Any, ClassVar, Self
 
@@ -15,6 +15,7 @@ import pandas as pd
 from probes import Result
 from workbench.diagnosis import evidence
 from workbench.errors import is_refusal
+from workbench.failures.survey import Survey
 from workbench.findings import Figure, Table
 from workbench.subject import Subject
 from workbench.task import Task
@@ -76,6 +77,12 @@ class Results(Mapping[str, Any]):
         self.subject, self.forecast = subject, forecast
         self._gathered: dict[str, Evidence] = {}
         self._reasons: dict[str, str | None] = {}
+
+    @cached_property
+    def survey(self) -> Survey:
+        """The model's answers on the task's shifts, which several kinds of evidence share."""
+        with free_threads():
+            return Survey.of(self.subject.as_it_was())
 
     def _reason(self, name: str) -> str | None:
         if name not in self._reasons:

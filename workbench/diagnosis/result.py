@@ -66,9 +66,13 @@ class Diagnosis(Result):
 
     @property
     def shifts(self) -> pd.DataFrame:
-        """A row per shift: the `measured` accuracy and the `forecast`, each NaN where there is none."""
+        """A row per shift: the `measured` accuracy, the `forecast` (NaN if there is none) and its `status`."""
         found = self.results.get("shifts")
-        return pd.DataFrame(columns=["shift", "measured", "forecast"]) if found is None else found.table
+        return (
+            pd.DataFrame(columns=["shift", "measured", "forecast", "status"])
+            if found is None
+            else found.table
+        )
 
     @cached_property
     def warning(self) -> str | None:
@@ -84,8 +88,8 @@ class Diagnosis(Result):
         return self.results["accuracy"].plot()
 
     def predict(self, tokens: Tensor, mask: Tensor | None = None) -> Tensor:
-        """The classes that the model is expected to output, without running it."""
-        raise InputError("there is no forecast without a mechanism; `shifts` has the measured accuracies")
+        """The classes that the model is expected to output, right or wrong. It is not run on them."""
+        return self.results["failures"].predict(tokens, mask)  # type: ignore[no-any-return]
 
     def to_json(self) -> dict[str, Any]:
         """What `diagnose --json` prints."""

@@ -1,1 +1,1 @@
-"""Find the inputs that a model gets wrong: how common they are, what they share, and what it answers there."""
+"""The inputs that a model gets wrong: how common they are, what they share, and what it answers there."""

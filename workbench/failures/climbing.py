@@ -10,7 +10,7 @@ from workbench.failures.editing import Edits, chosen
 from workbench.failures.trials import real_tokens
 from workbench.task import Batch
 
-_PATIENCE = 25
+_PATIENCE = 16
 
 
 def climb(
@@ -37,12 +37,12 @@ def complexity(batch: Batch) -> Float[Tensor, " batch"]:
     return real.sum(1) * (real.sum(1) + 1) + kinds + total / (1 + total)
 
 
-def shrink(edits: Edits, batch: Batch, holds: Callable[[Batch, Tensor], Tensor], rounds: int) -> Batch:
+def shrink(edits: Edits, batch: Batch, holds: Callable[[Batch, Tensor], Tensor], runs: int) -> Batch:
     """Keep each random simplification after which `holds(inputs, their rows in the batch)` is still true."""
     n, idle = len(batch), 0
     # Few inputs leave room to try many edits of each at once.
-    rows = torch.arange(n).repeat(max(2, 256 // n))
-    for _ in range(rounds):
+    rows = torch.arange(n).repeat(max(2, min(256, runs // _PATIENCE) // n))
+    for _ in range(2 * runs // len(rows)):
         edited, tried = _simplified(edits, batch[rows])
         scores = complexity(edited)
         if (tried := tried & (scores < complexity(batch)[rows])).any():

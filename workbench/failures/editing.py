@@ -39,6 +39,13 @@ def labelled(task: Task, tokens: Tokens, mask: Tensor | None) -> Batch:
     return joined([blank if isinstance(part, int) else part for part in parts])
 
 
+def annotated(task: Task, batch: Batch) -> Batch:
+    """With the task's variables, as far as `relabel` and `annotate` give them."""
+    with suppress(Exception):
+        return task._annotated(replace(batch, latents=task.relabel(batch.tokens.clone(), batch.mask).latents))
+    return batch
+
+
 def why_no_edits(subject: Subject, task: Task) -> str | None:
     name = type(task).__name__
     if type(task).label is Task.label and type(task).relabel is Task.relabel:
@@ -153,13 +160,6 @@ class Edits:
         new, is_allowed = self._checked(tokens.where(real, old.tokens), mask)
         changed = (new.tokens.where(real_tokens(new), -1) != old.tokens.where(real_tokens(old), -1)).any(1)
         return chosen(is_allowed & changed, new, old), is_allowed & changed
-
-    def annotated(self, batch: Batch) -> Batch:
-        """With the task's variables, as far as `relabel` and `annotate` give them."""
-        with suppress(Exception):
-            latents = self.task.relabel(batch.tokens.clone(), batch.mask).latents
-            return self.task._annotated(replace(batch, latents=latents))
-        return batch
 
     def _checked(self, tokens: Tokens, mask: Tensor | None) -> tuple[Batch, Bool[Tensor, " batch"]]:
         width, like = tokens.shape[1], self.samples

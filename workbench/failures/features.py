@@ -26,7 +26,7 @@ class Feature:
     """`phrase` has a place for the condition: "the only mismatch is at position {}"."""
 
     phrase: str
-    kind: Literal["number", "share", "place", "token", "class", "flag"] = "number"
+    kind: Literal["number", "share", "place", "exact", "token", "class", "flag"] = "number"
 
 
 Columns = Iterator[tuple[Feature, Tensor]]
@@ -53,7 +53,7 @@ class Features:
         task, batch = subject.task, subject.sample(_SURVEYED, _STREAM)
         tokens, width = _closed_up(batch.tokens.long(), batch, -1), batch.tokens.shape[1]
         frequency = tokens[tokens >= 0].bincount(minlength=len(task.vocab))
-        common = frequency.argsort(descending=True, stable=True)[: 3 * _MOST_COUNTED].tolist()
+        common = frequency.argsort(descending=True, stable=True)[: 4 * _MOST_COUNTED].tolist()
         varying = [token for token in common if (tokens == token).sum(1).unique().numel() > 1]
         places = (tokens != tokens[0]).any(0).nonzero()[:, 0].tolist()
         shapes = {name: tuple(x.shape[1:]) for name, x in batch.latents.items() if len(x) == len(batch)}
@@ -66,7 +66,7 @@ class Features:
             places if len(places) <= _MOST_PLACES else [],
             _partners(tokens),
             dict(usable[:_MOST_VARIABLES]),
-            not is_aligned(batch) or _sees_ahead(subject, batch[:8]),
+            _answers_at_the_end(batch) or _sees_ahead(subject, batch[:8]),
         )
 
     def __call__(
@@ -125,13 +125,12 @@ class Features:
             yield Feature(f"the number of {name}s{so_far} is {{}}"), count
             yield Feature(f"the share of {name}s{so_far} is {{}}", "share"), count / (place + 1)
             yield Feature(f"the number of {name}s in the last {_WINDOW} tokens is {{}}"), recent
-            yield Feature(f"the distance to the last {name} is {{}}"), place - _latest(is_it)
+            since = _known(place - _latest(is_it), count > 0)
+            yield Feature(f"the distance to the last {name} is {{}}"), since
         run = place + 1 - _latest(tokens != pad(tokens, (1, 0), value=-1)[:, :-1])
         yield Feature(f"the longest run of one token{so_far} is {{}}"), run.cummax(1).values
         ordered, order = tokens.sort(dim=1, stable=True)
-        is_new = torch.zeros_like(tokens).scatter(
-            1, order, (pad(ordered.diff(), (1, 0), value=1) != 0).long()
-        )
+        is_new = order.bool().scatter(1, order, pad(ordered.diff(), (1, 0), value=1) != 0)
         yield Feature(f"the number of different tokens{so_far} is {{}}"), is_new.cumsum(1)
 
     def _spread(self, tokens: Tensor) -> Columns:
@@ -150,7 +149,7 @@ class Features:
         differs = (tokens != tokens.gather(1, partner)) & (lengths <= known)[:, None] & (tokens >= 0)
         count = differs.cumsum(1)
         yield Feature("the number of mismatches is {}"), count
-        yield Feature("the only mismatch is at position {}", "place"), _known(_latest(differs), count == 1)
+        yield Feature("the only mismatch is at position {}", "exact"), _known(_latest(differs), count == 1)
         for at in paired[:_MOST_PLACES]:
             seen = widened(differs, at + 1, False)[:, at, None] & (place >= at)
             yield Feature(f"there is {{}} mismatch at position {at}", "flag"), seen
@@ -187,13 +186,17 @@ def _partners(tokens: Int[Tensor, "batch pos"]) -> Int[Tensor, "length pos"]:
     partners = torch.arange(width).repeat(width + 1, 1) if width <= 256 else torch.zeros(1, 0).long()
     for length in lengths.unique().tolist() if width <= 256 else ():
         if len(rows := tokens[lengths == length, :length][:512]) >= _FEWEST_PAIRED:
-            equal, by_chance = (
-                (rows[..., None] == x[:, None]).float().mean(0) for x in (rows, rows.roll(1, 0))
-            )
+            others = rows, rows.roll(1, 0)
+            equal, by_chance = ((rows[..., None] == x[:, None]).float().mean(0) for x in others)
             excess, earlier = (equal - by_chance).tril(-1).max(1)
             is_paired = (excess > _LEAST_EXCESS + 1 / len(rows) ** 0.5) & (equal[range(length), earlier] < 1)
             partners[length, :length] = earlier.where(is_paired, torch.arange(length))
     return partners
+
+
+def _answers_at_the_end(batch: Batch) -> bool:
+    real = real_tokens(batch)
+    return not is_aligned(batch) or not (batch.targets != UNSCORED)[real.cumsum(1) < real.sum(1, True)].any()
 
 
 def _sees_ahead(subject: Subject, batch: Batch) -> bool:

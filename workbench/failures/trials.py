@@ -66,7 +66,7 @@ class Trials:
         answers, margins = (torch.cat(column) for column in zip(*parts, strict=True))
         # A scratchpad's answers are those of the logits until its first mistake. A user's may be anything.
         rerun = (margins <= 0) | (not type(task).answer.__module__.startswith("workbench."))
-        if type(task).answer is not Task.answer and rerun.any():
+        if not task._answers_by_logits and rerun.any():
             answers[rerun] = subject.answers(batch[rerun], task)
         fails = ((answers != batch.targets) & (batch.targets != UNSCORED)).any(1)
         return cls(task, batch, answers, margins.clamp(max=-_TINY).where(fails, margins.clamp(min=_TINY)))
@@ -110,6 +110,9 @@ class Trials:
 
 def _leads(subject: Subject, batch: Batch, task: Task) -> tuple[Tensor, Tensor]:
     scored, logits = batch.targets != UNSCORED, subject.logits(batch, task)
+    if logits.shape[:-1] != scored.shape:
+        # Only the task's own `answer` can read these.
+        return batch.targets.long().clone(), torch.ones(len(batch))
     # A varied task may have answers past the model's classes.
     chosen = pad(logits[scored].float(), (0, 1), value=-torch.inf)
     truth = batch.targets[scored].long().clamp(max=chosen.shape[1] - 1)[:, None]

@@ -16,13 +16,11 @@ from workbench.automata.diagnosis import Diagnosis, diagnose
 from workbench.automata.diagnosis.examination import audit
 from workbench.automata.diagnosis.extraction import extract
 from workbench.automata.diagnosis.figures import CAPTIONS, LEGEND_BELOW, MECHANISM_COLOURS, SHARE_AXIS
-from workbench.automata.diagnosis.forecast import skewed
 from workbench.automata.experiments.calibration import read_calibration
 from workbench.automata.task import Simulation
 from workbench.errors import InputError
 from workbench.findings import Figure, Listing, Section, Table
 from workbench.subject import Subject
-from workbench.task import accuracy
 from workbench.training.runs import load_run
 
 SHIPPED = (
@@ -35,7 +33,7 @@ _SHOWN = [
     ("parity-100", "heads"),
     ("parity-100", "forecast"),
 ]
-_EFFORT, _LEARNED, _TESTED = 0.25, 0.9, 256
+_EFFORT, _LEARNED = 0.25, 0.9
 _AUDIT = ["accuracy", "skewed_accuracy", "skewed_forecast", "forecast_error", "unchanged_error"]
 
 
@@ -57,7 +55,11 @@ def _shipped(name: str) -> _Shipped:
 def _shipped_audit(name: str) -> dict[str, object]:
     subject, found, *_ = _shipped(name)
     row = {"sweep": "shipped", "run": name, "accuracy": found.accuracy, "mechanism": found.mechanism}
-    return row if found.mechanism == "sequential" else row | audit(subject, found.forecast, found.accuracy)
+    return (
+        row
+        if found.mechanism == "sequential"
+        else row | audit(subject, found.forecast.extrapolation, found.accuracy)
+    )
 
 
 def diagnosis_section() -> Section:
@@ -132,22 +134,12 @@ def forecast_section() -> Section:
 def run_sections(model: nn.Module, task: Simulation, found: Diagnosis) -> tuple[Section, ...]:
     """All the evidence on one run."""
     figures = [_figure(found, view) for view in found.views()]
-    sections = [Section("Diagnosis", (Listing(str(found)), *figures, *_tested_forecast(model, task, found)))]
+    sections = [Section("Diagnosis", (Listing(str(found)), *figures))]
     try:
         extracted = extract(model, task)
     except InputError as error:
         return (*sections, Section("What it computes", (f"No automaton was extracted: {error}.",)))
     return (*sections, Section("What it computes", (extracted.summary(),)))
-
-
-def _tested_forecast(model: nn.Module, task: Simulation, found: Diagnosis) -> list[Table]:
-    rows = [
-        (name, f"{found.forecast.accuracy(shifted):.1%}", f"{accuracy(model, shifted, _TESTED):.1%}")
-        for name, shifted in skewed(task).items()
-    ]
-    table = pd.DataFrame(rows, columns=["shift", "forecast", "measured"])
-    caption = f"The forecast, and then the model's accuracy on {_TESTED} sequences of each shift."
-    return [Table("forecast-tested", table, caption)] if rows else []
 
 
 def _figure(found: Diagnosis, view: str, name: str = "") -> Figure:

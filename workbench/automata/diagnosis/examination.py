@@ -10,6 +10,7 @@ from torch import nn
 
 from workbench.automata.algebra.quotients import abelian_classes
 from workbench.automata.diagnosis import in_symbols
+from workbench.automata.diagnosis.extrapolation import Extrapolation
 from workbench.automata.diagnosis.forecast import Forecast, skewed
 from workbench.automata.diagnosis.heads import head_roles
 from workbench.automata.diagnosis.in_symbols import Simulator
@@ -51,7 +52,7 @@ def examine(subject: Subject) -> Diagnosis:
         probes=probe_table(subject, probed),
         shuffling=shuffling(subject, of_answers),
         heads=head_roles(subject),
-        forecast=Forecast.of(subject, record, verdict.mechanism),
+        forecast=Forecast.of(subject, Extrapolation.of(subject, record, verdict.mechanism)),
         subject=subject,
     )
 
@@ -67,11 +68,12 @@ def measure(model: nn.Module, task: Simulation) -> dict[str, Any]:
     record = Record.of(subject)
     verdict = decide(subject, record)
     spans = [" ".join(map(str, part.spread.typical_spans)) for part in verdict.parts if part.spread]
-    forecast, usual = Forecast.of(subject, record, verdict.mechanism), float((record.margins > 0).mean())
+    forecast = Extrapolation.of(subject, record, verdict.mechanism)
+    usual = float((record.margins > 0).mean())
     return {"mechanism": verdict.mechanism, "spans": " / ".join(spans)} | audit(subject, forecast, usual)
 
 
-def audit(subject: Simulator, forecast: Forecast, usual: float) -> dict[str, float]:
+def audit(subject: Simulator, forecast: Extrapolation, usual: float) -> dict[str, float]:
     """Means over the skewed token probabilities. `unchanged_error` is that of expecting `usual` accuracy."""
     shifts, rows = skewed(subject.task).values(), []
     for shifted in shifts:

@@ -40,8 +40,8 @@ CAPTIONS = {
     "heads": "A head's role is the ideal pattern nearest to its own. The role is confirmed if ablating the "
     "head hurts, and that pattern can stand in for it. A counter's ideal keeps the head's own weight on "
     "each symbol. A head near no ideal, or one that does not matter, has no blue bar.",
-    "forecast": "Other probabilities are extrapolated from errors and near misses on the training "
-    "distribution. Longer inputs, where the model can read them, follow a rule for its mechanism.",
+    "forecast": "Bars are measured. Each forecast was made from the training distribution alone: from errors "
+    "and near misses for other probabilities, and by a rule for the mechanism for longer inputs.",
 }
 _MOST_PANELS = 6
 

@@ -2,6 +2,7 @@
 
 import textwrap
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
@@ -12,7 +13,7 @@ from workbench import diagnosis
 from workbench.automata.diagnosis import figures
 from workbench.automata.diagnosis.forecast import Forecast
 from workbench.automata.diagnosis.verdict import Mechanism
-from workbench.diagnosis.gathering import plain
+from workbench.diagnosis.gathering import Results, plain
 from workbench.errors import InputError, unknown
 from workbench.findings import Figure
 from workbench.task import Task
@@ -69,14 +70,14 @@ class Diagnosis(diagnosis.Diagnosis):
             raise InputError(f"this diagnosis has no evidence on {view!r}; it has: {', '.join(views)}")
         return figures.VIEWS[view](self)
 
+    @cached_property
+    def results(self) -> Results:
+        results = super().results
+        results.survey = self.forecast.survey
+        return results
+
     def _forecast_on(self, name: str, task: Task) -> float:
-        own = self.forecast.task
-        # Only the probabilities and the length may differ.
-        if type(task) is type(own) and own == task.replace(
-            length=own.length, probabilities=own.probabilities
-        ):
-            return self.forecast.accuracy(task)
-        return super()._forecast_on(name, task)
+        return self.forecast.extrapolation.accuracy(task)
 
     def _study_figures(self) -> tuple[Figure, ...]:
         views = {
@@ -110,7 +111,7 @@ class Diagnosis(diagnosis.Diagnosis):
                 f"L{h.layer}H{h.head}: {h.role}{', confirmed' * h.confirmed} ({h.ablated:.0%} without it)"
                 for h in self.heads[self.heads["role"] != "dispensable"].itertuples()
             ],
-            "Forecast accuracy": self._forecast_lines(),
+            "Measured accuracy under shifts": self.forecast.shifts.lines(),
         }
         lines = [textwrap.fill(self.summary(), _WIDTH), f"Accuracy: {self.accuracy:.2%}"]
         indented = textwrap.TextWrapper(_WIDTH, initial_indent="  ", subsequent_indent="    ")
@@ -126,10 +127,3 @@ class Diagnosis(diagnosis.Diagnosis):
                 f"{label}: {row.metric} {row.score:.2f} at depth {row.depth} (untrained: {row.untrained:.2f})"
             )
         return lines
-
-    def _forecast_lines(self) -> list[str]:
-        table = self.forecast.table
-        told = [f"{row.accuracy:.0%}" if row.readable else "too long to read" for row in table.itertuples()]
-        return [
-            f"{outcome}: {'; '.join(shifts)}" for outcome, shifts in table["shift"].groupby(told, sort=False)
-        ]

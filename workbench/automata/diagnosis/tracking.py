@@ -15,7 +15,6 @@ from workbench.automata.automaton import Automaton
 from workbench.automata.diagnosis import in_symbols
 from workbench.automata.diagnosis.in_symbols import Simulator
 from workbench.automata.sampling import Sequences
-from workbench.automata.task import Simulation
 from workbench.diagnosis.guessing import Grid, best_guesses
 
 Classes = Int[np.ndarray, " state"]
@@ -76,7 +75,7 @@ class Record:
 def _answers_and_margins(subject: Simulator, symbols: Sequences) -> tuple[Sequences, Tensor]:
     """A margin is the right answer's lead in logits. Of decoded answers, it only says right or wrong."""
     truth = in_symbols.truth(subject, symbols)
-    if subject.task.scratchpad or type(subject.task).answer is not Simulation.answer:
+    if not subject.task._answers_by_logits:
         chosen = in_symbols.answers(subject, symbols)
         return chosen, (chosen == truth) * 2.0 - 1
     rows, parts = default_batch_size(subject.model, symbols.shape[1]), []

@@ -83,10 +83,10 @@ class DecoderOnlyDiagnosis(diagnosis.Diagnosis):
     def plot(self) -> go.Figure:
         return self.bias.plot()
 
-    def predict(self, *_: Any, **__: Any) -> NoReturn:
+    def forecast(self, *_: Any, **__: Any) -> NoReturn:
         raise InputError(f"{NO_FORECAST}; `shifts` has the measured accuracies")
 
-    forecast = verify = predict
+    verify = forecast
 
     def _study_text(self) -> str:
         told = [self.summary(), self._evidence, self.results["accuracy"].summary(), f"T{NO_FORECAST[1:]}."]

@@ -1,7 +1,8 @@
 """Forecast a model's accuracy under a shift, from the formula alone, and say why."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import InitVar, dataclass
 from functools import cached_property
 from typing import Any
 
@@ -9,10 +10,12 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from probes.intervals import Estimate
 from workbench.counting.diagnosis.formula import TYPES, Formula, Mix
 from workbench.counting.instruments.bias import BiasTokens, token_label
 from workbench.counting.samples import share
 from workbench.counting.task import ONE, Counting
+from workbench.diagnosis.evidence.shifts import AGREES, measured_first, status_of
 from workbench.diagnosis.wording import listed
 from workbench.task import Batch
 
@@ -32,14 +35,46 @@ def setting(changes: dict[str, Any]) -> str:
     )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Forecast:
-    """`accuracy` is None if the model cannot read such inputs at all."""
+    """`accuracy` is None if the model cannot read such inputs at all, and NaN if a forecast has no basis.
+
+    The model is run when `measured` or `status` is first read, which printing does.
+    """
 
     setting: str
     accuracy: float | None
     by_region: tuple[float, ...]
     reason: str
+    measure: InitVar[Callable[[], Estimate] | None] = None
+
+    def __post_init__(self, measure: Callable[[], Estimate] | None) -> None:
+        object.__setattr__(self, "measure", measure)
+
+    @cached_property
+    def _measurement(self) -> Estimate | None:
+        measure = vars(self)["measure"]
+        return measure() if measure else None
+
+    @property
+    def measured(self) -> float:
+        return self._measurement.value if self._measurement else math.nan
+
+    @property
+    def status(self) -> str:
+        """agrees, contradicted or unchecked; empty if there is no forecast."""
+        return "" if self.accuracy is None else status_of(self.accuracy, self._measurement)
+
+    def __repr__(self) -> str:
+        if self.accuracy is None or self._measurement is None:
+            figure = f"{self.accuracy:.1%}, unchecked" if self.status else "no forecast"
+            return f"With {self.setting}: {figure}; {self.reason}."
+        told = {AGREES: "The formula's reason: ", "": "No forecast: "}.get(
+            self.status, "The formula expected that "
+        )
+        return (
+            f"With {self.setting}: {measured_first(self._measurement, self.accuracy)}. {told}{self.reason}."
+        )
 
 
 @dataclass(frozen=True, eq=False)

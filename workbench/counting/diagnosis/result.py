@@ -3,7 +3,7 @@
 import math
 import textwrap
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, cast
 
 import pandas as pd
@@ -11,11 +11,10 @@ import plotly.graph_objects as go
 from jaxtyping import Bool, Int
 from torch import Tensor, nn
 
-from probes import theme
+from probes.intervals import Estimate
 from workbench import diagnosis
 from workbench.counting.diagnosis.forecast import (
     FORECAST_SEED,
-    NOTABLE_DROP,
     VERIFY_SEED,
     Forecast,
     Outcome,
@@ -28,9 +27,14 @@ from workbench.counting.instruments.bias import BiasTokens
 from workbench.counting.requirements import counting_subject, require_plain_counts
 from workbench.counting.samples import share, shift_sample
 from workbench.counting.task import Counting
+from workbench.diagnosis.evidence.shifts import CONTRADICTED, UNCHECKED
+from workbench.diagnosis.gathering import plain
 from workbench.errors import InputError
+from workbench.failures.survey import accuracy_of, measured
 from workbench.task import Task
 from workbench.threads import free_threads
+
+_FURTHEST = 2
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ class Faithfulness:
 class Diagnosis(diagnosis.Diagnosis):
     """A counting model's mechanism, a formula that stands in for it, and the failures that this predicts.
 
-    `mechanism` is a few sentences, or "undetermined"; `doubt` then says why, and the forecasts are guesses.
+    `mechanism` is a few sentences, or "undetermined"; `doubt` then says why, and the forecasts are NaN.
     """
 
     mechanism: str = field()
@@ -74,11 +78,29 @@ class Diagnosis(diagnosis.Diagnosis):
         return self._formula.predict(tokens, mask)
 
     def forecast(self, **changes: Any) -> Forecast:
-        """The accuracy expected on `task.vary(**changes)`, with its reason. The model is not run."""
+        """The accuracy expected on `task.vary(**changes)`, with its reason. The formula alone gives it."""
         return self._forecast(self.task.vary(**changes))
 
-    @free_threads()
     def _forecast(self, shifted: Task) -> Forecast:
+        checked = max(task.length for task in (self.task, *self.task.shifts().values()))
+        found = self._by_formula(shifted)
+        if found.accuracy is None:
+            return found
+        if self.doubt:
+            found = Forecast(found.setting, math.nan, (), "the mechanism is undetermined")
+        elif shifted.length > _FURTHEST * checked:
+            reason = f"the formula is checked up to length {checked}, and trusted to {_FURTHEST} times that"
+            found = Forecast(found.setting, math.nan, (), reason)
+        return replace(found, measure=partial(self._measured, shifted))
+
+    @free_threads()
+    def _measured(self, shifted: Task) -> Estimate:
+        name = next((name for name, task in self.task.shifts().items() if task == shifted), "")
+        surveyed = self.results.survey.trials.get(name) if name else None
+        return accuracy_of(surveyed or measured(self.results.subject.as_it_was(), shifted, share=0.5))
+
+    @free_threads()
+    def _by_formula(self, shifted: Task) -> Forecast:
         subject, cfg = self.results.subject, self._formula.table.cfg
         shifted = require_plain_counts(subject, shifted)
         changes = {name: value for name, value in shifted if value != getattr(self.task, name, None)}
@@ -88,8 +110,8 @@ class Diagnosis(diagnosis.Diagnosis):
             reason = f"the model learned {cfg.n_ctx} positions, and cannot read a longer input"
             return Forecast(setting(changes), None, (), reason)
         batch = shift_sample(subject, shifted, FORECAST_SEED)
-        outcome, plain = (Outcome.of(one, shifted, batch) for one in (self._formula, self._without_drift))
-        return explain(changes, self._trained, outcome, plain, self.bias)
+        outcome, constant = (Outcome.of(one, shifted, batch) for one in (self._formula, self._without_drift))
+        return explain(changes, self._trained, outcome, constant, self.bias)
 
     @cached_property
     def forecasts(self) -> dict[str, Forecast]:
@@ -103,7 +125,7 @@ class Diagnosis(diagnosis.Diagnosis):
         return forecasts
 
     def _forecast_on(self, name: str, task: Task) -> float:
-        accuracy = None if self.doubt else self.forecasts[name].accuracy
+        accuracy = self.forecasts[name].accuracy
         return math.nan if accuracy is None else accuracy
 
     @free_threads()
@@ -112,6 +134,7 @@ class Diagnosis(diagnosis.Diagnosis):
 
         `agreement` is how often `predict` gives the model's answer, and `wrong_matched` the same over its
         `wrong` answers. Giving the true count would score `measured` on the first, and zero on the second.
+        `forecast` is the formula's figure, even if the mechanism is undetermined.
         """
         ours, rows = self.results.subject, []
         subject = replace(
@@ -122,7 +145,7 @@ class Diagnosis(diagnosis.Diagnosis):
                 continue
             task = cast(Counting, shifted)
             batch = shift_sample(subject, task, VERIFY_SEED)
-            real, expected, plain = (
+            real, expected, constant = (
                 classes[:, : task.regions]
                 for classes in (
                     subject.answers(batch, task),
@@ -134,10 +157,10 @@ class Diagnosis(diagnosis.Diagnosis):
             rows.append(
                 {
                     "shift": name,
-                    "forecast": self.forecasts[name].accuracy,
+                    "forecast": (self._by_formula(task) if self.doubt else self.forecasts[name]).accuracy,
                     "measured": share(~wrong),
                     "agreement": share(expected == real),
-                    "agreement_without_drift": share(plain == real),
+                    "agreement_without_drift": share(constant == real),
                     "wrong": int(wrong.sum()),
                     "wrong_matched": share((expected == real)[wrong]),
                 }
@@ -156,11 +179,10 @@ class Diagnosis(diagnosis.Diagnosis):
 
     @property
     def table(self) -> pd.DataFrame:
-        """The forecasts, a row per shift."""
-        rows = [(name, f.setting, f.accuracy, f.reason) for name, f in self.forecasts.items()]
-        return pd.DataFrame(rows, columns=["shift", "setting", "accuracy", "reason"]).astype(
-            {"accuracy": float}
-        )
+        """A row per shift: the `measured` accuracy, and the forecast `accuracy` with its `status`."""
+        columns = ["setting", "accuracy", "reason", "measured", "status"]
+        rows = [(name, *(getattr(one, x) for x in columns)) for name, one in self.forecasts.items()]
+        return pd.DataFrame(rows, columns=["shift", *columns]).astype({"accuracy": float})
 
     def summary(self) -> str:
         return f"The mechanism is {diagnosis.UNDETERMINED}: {self.doubt}." if self.doubt else self.mechanism
@@ -176,15 +198,14 @@ class Diagnosis(diagnosis.Diagnosis):
 
     def _study_text(self) -> str:
         parts = [textwrap.fill(part, LINE) for part in (self.summary(), self._faithfulness_text)]
-        if self.doubt:
-            return "\n\n".join(parts)
-        forecasts = ["Forecast accuracy"]
-        for name, forecast in self.forecasts.items():
-            start = f"  {name:<14}{'none' if forecast.accuracy is None else f'{forecast.accuracy:.1%}':>6}  "
-            forecasts.append(
-                textwrap.fill(forecast.reason, LINE, initial_indent=start, subsequent_indent=" " * len(start))
-            )
-        return "\n\n".join([parts[0], self.formula, parts[1], "\n".join(forecasts)])
+        indented = textwrap.TextWrapper(LINE, initial_indent="  ", subsequent_indent="    ")
+        shifts = self.results.get("shifts")
+        lines = dict(zip(self.forecasts, shifts.lines() if shifts else (), strict=True))
+        lines |= {name: str(one) for name, one in self.forecasts.items() if one.status}
+        told = ["\n".join(["Measured accuracy under shifts", *map(indented.fill, lines.values())])] * bool(
+            lines
+        )
+        return "\n\n".join([*parts, *told] if self.doubt else [parts[0], self.formula, parts[1], *told])
 
     def _study_json(self) -> dict[str, Any]:
         return {
@@ -194,40 +215,16 @@ class Diagnosis(diagnosis.Diagnosis):
             "bias_tokens": {str(region): shares for region, shares in self.bias.by_region.items()},
             "formula": self.formula,
             "drift_table": list(self._formula.grid.size),
-            "forecasts": {
-                name: asdict(forecast) | {"by_region": list(forecast.by_region)}
-                for name, forecast in self.forecasts.items()
-            },
+            "forecasts": {name: _forecast_json(forecast) for name, forecast in self.forecasts.items()},
         }
 
     def plot(self) -> go.Figure:
-        """Forecast accuracy under each shift, overall and by region, beside the in-distribution accuracy."""
-        known = {name: f for name, f in self.forecasts.items() if f.accuracy is not None}
-        if not known:
-            return self.bias.plot()
-        accuracies = {f.setting: f.accuracy or 0.0 for f in known.values()}
-        figure = go.Figure()
-        figure.add_bar(
-            x=list(accuracies),
-            y=list(accuracies.values()),
-            name="forecast",
-            marker_color=theme.colour("forecast"),
-        )
-        points = [
-            (f.setting, score, f"region {r}")
-            for f in known.values()
-            for r, score in enumerate(f.by_region, 1)
-        ]
-        x, y, text = zip(*points, strict=True)
-        figure.add_scatter(
-            x=x, y=y, hovertext=text, mode="markers", name="one region", marker_color=theme.INK
-        )
-        usual = self.faithfulness.true_count
-        theme.reference_line(figure, usual, "in distribution").update_yaxes(tickformat=".0%", range=[0, 1.08])
-        worst = min(accuracies, key=accuracies.__getitem__)
-        title = f"The model should fall to {accuracies[worst]:.0%} with {worst}"
-        if accuracies[worst] > usual - NOTABLE_DROP:
-            title = f"The model should keep {accuracies[worst]:.0%} or more under every shift"
-        if self.doubt:
-            title = "The mechanism is undetermined: these are guesses"
-        return theme.style(figure, title, "shift", "accuracy")
+        """The measured accuracy under each shift, beside its forecast."""
+        shifts = self.results.get("shifts")
+        return shifts.plot() if shifts and shifts.table["measured"].notna().any() else self.bias.plot()
+
+
+def _forecast_json(forecast: Forecast) -> dict[str, Any]:
+    reason = str(forecast) if forecast.status in (CONTRADICTED, UNCHECKED) else forecast.reason
+    facts = {"accuracy": plain(forecast.accuracy), "by_region": list(forecast.by_region), "reason": reason}
+    return asdict(forecast) | facts

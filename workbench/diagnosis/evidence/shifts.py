@@ -1,6 +1,7 @@
 """Accuracy on each of the task's shifts, measured, beside a study's forecast where there is one."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -8,22 +9,47 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from probes import theme
+from probes.intervals import Estimate
 from probes.result import error_bars
 from workbench.diagnosis.gathering import Evidence, Items, Results
+from workbench.diagnosis.guessing import blind_guesses
 from workbench.diagnosis.scoring import Scored
 from workbench.diagnosis.wording import listed, percent
+from workbench.failures.survey import Survey
 from workbench.findings import Figure, Table
-from workbench.models.fitting import longest_first, unreadable
 from workbench.subject import Subject
-from workbench.task import shifts_of
+from workbench.task import Task, shifts_of
 
 NOTABLE_DROP = 0.02
-_STREAM = 102
+AGREES, CONTRADICTED, UNCHECKED = "agrees", "contradicted", "unchecked"
+_CLOSE, _TOLERATED, _WIDE = 0.03, 0.05, 0.05
+
+
+def status_of(forecast: float, measured: Estimate | None) -> str:
+    """A forecast agrees if it is within 3 points of the measurement, and within 5 of its whole interval."""
+    if math.isnan(forecast):
+        return ""
+    if measured is None:
+        return UNCHECKED
+    if abs(forecast - measured.value) > _CLOSE:
+        return UNCHECKED if measured.low <= forecast <= measured.high else CONTRADICTED
+    return AGREES if max(forecast - measured.low, measured.high - forecast) <= _TOLERATED else UNCHECKED
+
+
+def measured_first(measured: Estimate, forecast: float) -> str:
+    """Such as "81.0% (the forecast, 100.0%, is contradicted)"."""
+    told, status = percent(measured.value), status_of(forecast, measured)
+    if measured.high - measured.low > _WIDE:
+        told += f", between {measured.low:.0%} and {measured.high:.0%}"
+    return f"{told} (the forecast, {forecast:.1%}, {'is ' * (status != AGREES)}{status})" if status else told
 
 
 @dataclass(frozen=True, eq=False)
 class Shifts(Evidence):
-    """`measured` has an interval from `low` to `high`. Where it is NaN, `note` says why."""
+    """`measured` has an interval from `low` to `high`. Where it is NaN, `note` says why.
+
+    `status` says whether the forecast agrees with it, is contradicted, or is unchecked for want of inputs.
+    """
 
     name, title, order = "shifts", "Out of distribution", 20
 
@@ -40,21 +66,26 @@ class Shifts(Evidence):
 
     @classmethod
     def gather(cls, results: Results) -> Self:
-        subject, shifts, rows = results.subject, shifts_of(results.subject.task), []
-        for name, task in shifts.items():
-            width = subject.sample(2, _STREAM, task).tokens.shape[1]
-            n = subject.rows(0.4 / len(shifts), width, least=64, most=2048)
-            batch = subject.sample(n, _STREAM, task)
-            note = unreadable(subject.model, task, longest_first(batch)[:2])
-            row = {"shift": name, "forecast": math.nan, "note": note}
-            if note is None:
-                row["forecast"] = results.forecast(name, task)
-                scored = Scored.of(subject, batch, task)
-                row |= dict(zip(("measured", "low", "high"), scored.share(scored.answers), strict=True))
+        return cls.of(results.survey, results.forecast, results["accuracy"].accuracy)
+
+    @classmethod
+    def of(cls, survey: Survey, forecast_on: Callable[[str, Task], float], unshifted: float) -> Self:
+        rows = []
+        for name, task in survey.tasks.items():
+            row = {"shift": name, "forecast": math.nan, "status": "", "note": survey.unread.get(name)}
+            if trials := survey.trials.get(name):
+                truth = trials.batch.targets.long().numpy()
+                scored, forecast = (
+                    Scored(truth, trials.answers.numpy(), blind_guesses(truth)),
+                    forecast_on(name, task),
+                )
+                measured = scored.share(scored.answers)
+                row |= dict(zip(("measured", "low", "high"), measured, strict=True))
                 row |= {"whole": scored.whole_share(scored.answers), "guess": scored.share(scored.guesses)[0]}
+                row |= {"forecast": forecast, "status": status_of(forecast, measured)}
             rows.append(row)
-        columns = ["shift", "measured", "forecast", "low", "high", "whole", "guess", "note"]
-        return cls(pd.DataFrame(rows, columns=columns), results["accuracy"].accuracy)
+        columns = ["shift", "measured", "forecast", "status", "low", "high", "whole", "guess", "note"]
+        return cls(pd.DataFrame(rows, columns=columns), unshifted)
 
     def summary(self) -> str:
         read = self.table.dropna(subset="measured")
@@ -62,15 +93,21 @@ class Shifts(Evidence):
             return f"It cannot read any of the task's shifts ({listed(self.table['shift'], 4)})."
         worst = read.loc[read["measured"].idxmin()]
         lowest = f"{percent(worst['measured'])} (`{worst['shift']}`)"
+        told = f"On shifted inputs, its accuracy falls as low as {lowest}."
         if worst["measured"] > self.unshifted - NOTABLE_DROP or worst["high"] >= self.unshifted:
-            return (
+            told = (
                 f"It does no worse on the shifted inputs that it can read; the lowest accuracy is {lowest}."
             )
-        return f"On shifted inputs, its accuracy falls as low as {lowest}."
+        if wrong := int((read["status"] == CONTRADICTED).sum()):
+            told += f" The measurements contradict {wrong} of the {read['forecast'].count()} forecasts."
+        return told
 
     def lines(self) -> list[str]:
         return [
-            f"{row.shift}: {percent(row.measured) or _not_run(row.note)}" for row in self.table.itertuples()
+            f"{x.shift}: {_not_run(x.note)}"
+            if math.isnan(x.measured)
+            else f"{x.shift}: {measured_first(Estimate(x.measured, x.low, x.high), x.forecast)}"
+            for x in self.table.itertuples()
         ]
 
     def plot(self) -> go.Figure:
@@ -78,13 +115,14 @@ class Shifts(Evidence):
         names, figure = table["shift"].map(theme.text), go.Figure()
         bars = {"error_y": error_bars(table, "measured"), "marker_color": theme.BLUE}
         figure.add_bar(x=names, y=table["measured"], name="measured", width=min(0.6, len(table) / 6), **bars)
-        for column, name, colour in (
-            ("guess", "best guess", theme.LIGHT_GREY),
-            ("forecast", "forecast", None),
-        ):
-            if table[column].notna().any():
-                marker = {"color": colour or theme.colour(name), "size": 11, "line": {"width": 1}}
-                figure.add_scatter(x=names, y=table[column], name=name, mode="markers", marker=marker)
+        series = [("best guess", table["guess"], theme.LIGHT_GREY, "circle")]
+        for status, symbol in ((AGREES, "circle"), (CONTRADICTED, "x"), (UNCHECKED, "diamond")):
+            shown = table["forecast"].where(table["status"] == status)
+            series.append((f"forecast, {status}", shown, theme.colour("forecast"), symbol))
+        for name, values, colour, symbol in series:
+            if values.notna().any():
+                marker = {"color": colour, "symbol": symbol, "size": 11, "line": {"width": 1}}
+                figure.add_scatter(x=names, y=values, name=name, mode="markers", marker=marker)
         theme.reference_line(figure, self.unshifted, "no shift")
         lowest = table.nsmallest(1, "measured").itertuples()
         title = next(
@@ -97,7 +135,7 @@ class Shifts(Evidence):
     def items(self) -> Items:
         caption = "A shift is a variant of the task. The model was run on fresh sequences of each."
         if self.table["forecast"].notna().any():
-            caption += " Each forecast was made without running it there."
+            caption += " Each forecast was made without running it there. A cross is over 3 points off."
         unread = self.table[self.table["measured"].isna()]
         notes = pd.DataFrame({"shift": unread["shift"], "why": unread["note"].map(_not_run)})
         figure = [Figure("shifts", self.plot(), self.table, caption)] if len(unread) < len(self.table) else []
