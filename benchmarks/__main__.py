@@ -1,7 +1,8 @@
 """`python -m benchmarks [GROUP ...] [--device D] [--threads N]` prints the table of docs/performance.md.
 
 `python -m benchmarks published FOLDER` prints that of docs/diagnose.md, and `python -m benchmarks busy` the
-times on a busy machine. `ioi` and `wiring` give the figures of docs/circuits.md.
+times on a busy machine. `ioi` and `wiring` give the figures of docs/circuits.md, and `predictions` and
+`forecasts` those of docs/failures.md.
 """
 
 import argparse
@@ -13,7 +14,18 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import busy, circuits, decoding, instruments, ioi, published, recurrent, training, wiring
+from benchmarks import (
+    busy,
+    circuits,
+    decoding,
+    forecasts,
+    instruments,
+    ioi,
+    published,
+    recurrent,
+    training,
+    wiring,
+)
 from benchmarks.comparison import Comparison, timer
 from workbench.devices import describe_device, keep_freed_memory, resolve_device
 from workbench.training.graphs import own_stream
@@ -57,6 +69,13 @@ def main() -> int:
         parser = argparse.ArgumentParser(prog="python -m benchmarks wiring")
         parser.add_argument("--out", required=True, type=Path, help="the JSON file to write")
         return wiring.run(parser.parse_args(sys.argv[2:]).out)
+    if sys.argv[1:] == ["predictions"]:
+        return forecasts.predictions()
+    if sys.argv[1:2] == ["forecasts"]:
+        parser = argparse.ArgumentParser(prog="python -m benchmarks forecasts")
+        parser.add_argument("sweeps", nargs="+", type=Path, help="the folders that the sweeps wrote")
+        parser.add_argument("--out", required=True, type=Path, help="the JSON file to write")
+        return forecasts.audit(**vars(parser.parse_args(sys.argv[2:])))
     if sys.argv[1:2] == ["published"]:
         parser = argparse.ArgumentParser(prog="python -m benchmarks published")
         parser.add_argument("folder", type=Path, help="holds arena/, huang/, gross/ and zhong/")

@@ -19,6 +19,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 import workbench as wb
+from benchmarks import published_failures
 from benchmarks.published_frequencies import FREQUENCIES, recovered_frequencies
 from benchmarks.published_tasks import Addition, Pair, Palindromes, Prompted, RunningSum, Sorting
 from benchmarks.wiring import Edge, kept_edges
@@ -170,19 +171,24 @@ def _row(folder: Path, name: str, pages: Path | None) -> tuple[str, bool]:
     if name in FREQUENCIES:
         shape, is_expected = recovered_frequencies(name, model)
         circuit, recovered = f"{circuit}. {shape}", recovered and is_expected
-    line = f"| `{name}` | {gap:.0e} | {' | '.join(shares)} | {circuit} | {seconds:.1f} | {memory / 1e9:.2f} |"
-    return line, agree and recovered and gap <= LARGEST_GAP and seconds < MOST_SECONDS and memory < MOST_BYTES
+    started = time.perf_counter()
+    found = wb.find_failures(model, case.task)
+    searching = time.perf_counter() - started
+    failures, are_found = published_failures.recovered_failures(name, found, model, case.task)
+    costs = f"{seconds:.1f} | {memory / 1e9:.2f} | {failures} | {searching:.1f}"
+    is_quick = seconds < MOST_SECONDS and searching < published_failures.MOST_SECONDS
+    met = agree and recovered and are_found and gap <= LARGEST_GAP and is_quick and memory < MOST_BYTES
+    return f"| `{name}` | {gap:.0e} | {' | '.join(shares)} | {circuit} | {costs} |", met
 
 
 def run(folder: Path, pages: Path | None) -> int:
     if missing := [name for name in MODELS if not (folder / name).exists()]:
         print(f"error: {folder} has no {missing[0]}; docs/diagnose.md lists the models", file=sys.stderr)
         return 2
-    print(
-        "| Model | Largest logit gap | Whole sequences right | Published | Circuit | Seconds | GB |\n"
-        + "|---" * 7
-        + "|"
+    columns = (
+        "Largest logit gap | Whole sequences right | Published | Circuit | Seconds | GB | Failures | Seconds"
     )
+    print(f"| Model | {columns} |\n{'|---' * 9}|")
     missed = False
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for name in MODELS:

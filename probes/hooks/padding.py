@@ -14,6 +14,7 @@ from probes.hooks.feed import Feed
 # For an axis, the side that it belongs to, where an encoder's and a decoder's are equally long.
 Sides = Callable[[int], Feed | None]
 Recording = Callable[[Feed], Mapping[str, Tensor]]
+_MOST_TRIED = 7
 
 
 def sees_padding(model: nn.Module, feed: Feed) -> bool:
@@ -55,14 +56,20 @@ def _masks(feed: Feed) -> list[Tensor]:
 
 
 def _most_padded(feed: Feed) -> Iterator[Feed]:
-    """Copies of one sequence, in a number that lets no mask pass for a `[pos, pos]` one."""
+    """A few sequences with the same padding, in a number that lets no mask pass for a `[pos, pos]` one."""
     rows = set()
     for mask in _masks(feed):
         after = mask.flip(1).cumsum(1) == 0
         counts = torch.stack([after, ~mask & ~after]).sum(2) * mask.any(1)
         rows |= set(counts.argmax(1)[counts.any(1)].tolist())
+    masks = torch.cat(_masks(feed), 1).to(feed.main.device)
+    size = min(_MOST_TRIED, max(2, len(masks)))
+    turns = torch.arange(size + (size == feed.length), device=masks.device) % len(masks)
     for row in rows or {0}:
-        yield feed[torch.full([3 if feed.length == 2 else 2], row, device=feed.main.device)]
+        # One sequence may give the same output by chance, where outputs take few values.
+        alike = (masks == masks[row]).all(1)
+        tried = (~alike).byte().argsort(stable=True)[turns]
+        yield feed[tried.where(alike[tried], row)]
 
 
 def _as_alone(model: nn.Module, feed: Feed) -> bool:

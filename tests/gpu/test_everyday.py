@@ -18,6 +18,15 @@ class Reverse(wb.Completion):
         return prompt[::-1]
 
 
+def test_failures_are_real_and_predictions_come_back_on_the_device():
+    task = Reverse()
+    model = wb.train(task, {"d_model": 16, "n_layers": 1}, {"steps": 10}, progress=False).model
+    found, batch = wb.find_failures(model, task, effort=0.02), task.sample(8)
+    examples = found.examples.to(batch.tokens.device)
+    assert ((task.answer(model, examples) != examples.targets) & (examples.targets >= 0)).any(1).all()
+    assert ((found.predict(batch.tokens, batch.mask) >= 0) == (batch.targets >= 0)).all()
+
+
 def test_the_everyday_jobs_give_what_they_give_on_the_cpu():
     task, recipe = Reverse(), {"steps": 30, "checkpoints": [7], "curriculum": "fixed", "start_length": 2}
     run = wb.train(task, {"d_model": 16, "n_layers": 1}, recipe, progress=False)

@@ -66,7 +66,7 @@ class Diagnosis(Result):
 
     @property
     def shifts(self) -> pd.DataFrame:
-        """A row per shift: the `measured` accuracy, the `forecast` (NaN if there is none) and its `status`."""
+        """A row per shift: the `measured` accuracy, the `forecast` (or NaN) and its `status`."""
         found = self.results.get("shifts")
         return (
             pd.DataFrame(columns=["shift", "measured", "forecast", "status"])

@@ -61,9 +61,11 @@ def _simplified(edits: Edits, batch: Batch) -> tuple[Batch, Bool[Tensor, " batch
     plainest = edits.alphabet.byte().argmax(1).to(tokens)
     lower = (old * edits.chance(n, 1) ** 2).to(tokens)
     other = tokens.gather(1, edits.places(batch))
+    twin = (edits.chance(*tokens.shape) + (real & (tokens == old)).scatter(1, here, False)).argmax(1, True)
     moves = [
         plainest.where(run & ~torch.isin(tokens, edits.markers), tokens),
         tokens.scatter(1, here, lower),
+        tokens.scatter(1, here, lower).scatter(1, twin, lower),
         lower.where(tokens == old, tokens),
         other.where(tokens == old, tokens),
         tokens - ((tokens >= old) & (tokens > plainest) & ~torch.isin(tokens, edits.markers)).to(tokens),

@@ -109,6 +109,8 @@ class Edits:
         moves = [
             tokens.scatter(1, here, new),
             tokens.scatter(1, here, new),
+            # Tokens that are next in number are often next in value.
+            tokens.scatter(1, here, (old + (self.chance(n, 1) - 0.5).sign().to(old)) % len(self.task.vocab)),
             tokens.scatter(1, here, other),
             tokens.scatter(1, here, other).scatter(1, there, old),
             # Renaming a value everywhere keeps which positions are equal.

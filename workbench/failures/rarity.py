@@ -21,8 +21,9 @@ from workbench.subject import Subject
 from workbench.task import Batch, Task, scored_targets
 
 SAMPLING, IMPORTANCE_SAMPLING = "sampling", "importance sampling"
-_ENOUGH_SEEN, _SHARE, _GROUPS, _CHAINS, _MOVES, _FEWEST_LEVELS, _MOST_LEVELS = 10, 0.6, 16, 61, 4, 6, 40
-_STREAM = 132
+_STREAM, _ENOUGH_SEEN, _SHARE, _GROUPS, _CHAINS = 132, 4, 2.5, 16, 31
+# With fewer moves at each level, the chains stay too alike for the interval to hold.
+_USUAL_LEVELS, _MOST_LEVELS, _FEWEST_MOVES, _MOST_MOVES = 12, 24, 10, 20
 Noise = Float[Tensor, "batch number"]
 
 
@@ -75,8 +76,8 @@ def failure_rate(subject: Subject, sampled: Trials, has_rare_failures: bool) -> 
 def _tempered(subject: Subject, spread: float) -> Estimate | None:
     """Sequential Monte Carlo towards p(x)·exp(−β·margin), in independent groups that give the interval."""
     n, generator = _GROUPS * _CHAINS, torch.Generator().manual_seed(subject.seed_for(_STREAM))
-    levels = subject.rows(_SHARE, subject.width * n * _MOVES, least=0, most=_MOST_LEVELS)
-    if levels < _FEWEST_LEVELS or (noise := _noise_of(subject.task, n, generator)) is None:
+    moves = subject.rows(_SHARE, subject.width * n * _USUAL_LEVELS, least=0, most=_MOST_MOVES)
+    if moves < _FEWEST_MOVES or (noise := _noise_of(subject.task, n, generator)) is None:
         return None
 
     def distances(noise: Noise) -> Tensor:
@@ -84,8 +85,8 @@ def _tempered(subject: Subject, spread: float) -> Estimate | None:
         return Trials.of(subject, batch, subject.task).margins.clamp(0, 1e4).double()
 
     far, beta, mass = distances(noise), 0.0, torch.ones(_GROUPS, dtype=torch.float64)
-    for _ in range(levels):
-        if (far == 0).double().mean() > 0.3:
+    for _ in range(_MOST_LEVELS):
+        if (far == 0).double().mean() > 0.2:
             break
         step = 0.7 / max(float(far.std()), spread / 2)
         weights = (-step * far).view(_GROUPS, _CHAINS)
@@ -93,7 +94,7 @@ def _tempered(subject: Subject, spread: float) -> Estimate | None:
         rows = torch.multinomial(weights.softmax(1), _CHAINS, True, generator=generator)
         rows = (rows + _CHAINS * torch.arange(_GROUPS)[:, None]).flatten()
         noise, far = noise[rows], far[rows]
-        for _ in range(_MOVES):
+        for _ in range(moves):
             fresh, picks = torch.rand(2, *noise.shape, generator=generator)
             # From one number to a quarter of them are drawn again.
             share = (noise.shape[1] / 4) ** torch.rand(n, 1, generator=generator) / noise.shape[1]
@@ -104,9 +105,9 @@ def _tempered(subject: Subject, spread: float) -> Estimate | None:
     estimates = mass * (far == 0).view(_GROUPS, _CHAINS).double().mean(1)
     if (estimates > 0).sum() < _GROUPS / 2:
         return None
-    # The groups' estimates are skewed, so the interval is taken on the logarithm of their mean.
+    # The groups' estimates are skewed: the interval is on the mean's logarithm, and as wide as a 99% one.
     mean = float(estimates.mean())
-    factor = math.exp(stats.t.ppf(0.975, _GROUPS - 1) * float(estimates.std()) / _GROUPS**0.5 / mean)
+    factor = math.exp(stats.t.ppf(0.995, _GROUPS - 1) * float(estimates.std()) / _GROUPS**0.5 / mean)
     return Estimate(mean, mean / factor, min(1.0, mean * factor))
 
 

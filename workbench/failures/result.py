@@ -25,7 +25,7 @@ from workbench.subject import Subject
 from workbench.task import Batch, Task
 from workbench.threads import free_threads
 
-_LINE, _SHOWN, _LONGEST_SHOWN, _LONG_RUN = 96, 3, 64, 6
+_LINE, _LONGEST_SHOWN, _LONG_RUN = 96, 64, 6
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -95,14 +95,14 @@ class Failures(Result):
         keys = {"shifted": self.table["shift"] != NO_SHIFT, "cause": self.table["cause"].map(order)}
         return self.table.loc[pd.DataFrame(keys).drop_duplicates().sort_values(list(keys)).index]
 
-    def lines(self) -> list[str]:
-        examples = [
+    def lines(self, examples: int = 3) -> list[str]:
+        shown = [
             f"On `{textwrap.shorten(with_runs(x.input), _LONGEST_SHOWN, placeholder=' …')}`, the answer at "
             f"position {x.position} is `{x.right}`, and the model says "
             f"`{x.answer}`{'' if x.shift == NO_SHIFT else f' (shift: {x.shift})'}."
-            for x in self.simplest[:_SHOWN].itertuples()
+            for x in self.simplest[:examples].itertuples()
         ]
-        return [*map(str, self.rules), *examples, self.method]
+        return [*map(str, self.rules), *shown, self.method]
 
     def _numbers(self, **options: object) -> pd.DataFrame:
         rules = pd.DataFrame(map(asdict, self.rules))

@@ -16,7 +16,8 @@ from workbench.task import Batch
 NO_SHIFT = "no shift"
 # Shares of the subject's budget.
 _SAMPLING, _CLIMBING, _CLIMBING_IN_SHIFTS = 0.7, 0.25, 0.1
-_STREAM, _ENOUGH_FAILURES, _MOST_SAMPLES, _MOST_CHAINS, _MOST_ROUNDS = 130, 400, 2**17, 128, 200
+_STREAM, _ENOUGH_FAILURES, _MOST_SAMPLES, _MOST_CHAINS = 130, 400, 2**17, 128
+_FEWEST_ROUNDS, _MOST_ROUNDS = 100, 200
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +38,7 @@ class Searched:
         if (everything := edits.everything(subject.rows(share, width, 0, _MOST_SAMPLES))) is not None:
             return cls(name, sampled, Trials.of(subject, everything, task), edits, is_exhaustive=True)
         runs = subject.rows(share, width, least=128, most=_MOST_CHAINS * _MOST_ROUNDS)
-        chains = max(16, min(_MOST_CHAINS, runs // (3 * width)))
+        chains = max(16, min(_MOST_CHAINS, runs // max(3 * width, _FEWEST_ROUNDS)))
         starts = sampled[~sampled.fails].weakest(chains)
         if sampled.fails.sum() >= chains or not len(starts) or width != len(edits.alphabet):
             return cls(name, sampled, sampled[:0], edits)

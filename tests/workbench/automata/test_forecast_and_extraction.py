@@ -3,6 +3,7 @@ import pytest
 import torch
 from torch import nn
 
+from probes.intervals import Estimate
 from workbench.automata import Simulation, construct, diagnose, extract, load
 from workbench.automata.algebra.quotients import abelian_classes
 from workbench.automata.diagnosis import measure
@@ -10,7 +11,9 @@ from workbench.automata.diagnosis.forecast import skewed
 from workbench.automata.diagnosis.pairs import answered_pairs
 from workbench.automata.diagnosis.risk import Risk
 from workbench.automata.experiments.planted import on_quotient
+from workbench.diagnosis.evidence.shifts import status_of
 from workbench.errors import InputError
+from workbench.failures.predictor import Match
 from workbench.subject import Subject
 from workbench.task import accuracy
 
@@ -43,7 +46,50 @@ def test_forecasts_the_side_on_which_a_model_breaks_without_running_it():
     for name, task in skewed(PARITY).items():
         assert forecasts[name] == pytest.approx(accuracy(model, task, 500), abs=0.1)
     assert forecasts["Pr(1) = 0.05"] > 0.98 > 0.75 > forecasts["Pr(1) = 0.95"]
-    assert found.forecast.summary().endswith("(length 128)")
+    assert found.forecast.summary().endswith("(Pr(1) = 0.95)")
+
+
+def test_predict_gives_the_mistakes_under_new_probabilities_without_running_the_model():
+    model = FlawedParity(lost_among_many_ones)
+    found, batch = diagnose(model, PARITY, effort=0.3), PARITY.vary(probabilities=[0.2, 0.8]).sample(300, 5)
+    answers, read = model(batch.tokens).argmax(-1), model.read
+    assert min(Match.of(batch.targets, answers, found.predict(batch.tokens))) > 0.98
+    assert (found.forecast.chances(batch.tokens) > 0.5).mean() == pytest.approx(
+        (answers != batch.targets).double().mean(), abs=0.01
+    )
+    assert model.read == read
+    assert (found.forecast.mistakes.tolist(), found.forecast.repeats.tolist()) == ([1, 0], [1, 1])
+
+
+@pytest.mark.parametrize(("lost_from", "status"), [(33, "agrees"), (10**6, "contradicted")])
+def test_a_length_is_measured_first_and_its_forecast_is_marked(lost_from, status):
+    model = FlawedParity(lambda ones, places: ones * (places >= lost_from))
+    found = diagnose(model, PARITY, effort=0.1)
+    row = found.shifts.set_index("shift").loc["length 128"]
+    assert (row["measured"], row["status"]) == (
+        pytest.approx(accuracy(model, PARITY.vary(length=128)), abs=0.02),
+        status,
+    )
+    assert f"length 128: {row['measured']:.1%} (the forecast, {row['forecast']:.1%}," in str(found)
+    assert ("is contradicted" in str(found)) == (status == "contradicted")
+    between, far = PARITY.vary(length=100), PARITY.vary(length=129)
+    assert found.forecast.accuracy(between) == pytest.approx(accuracy(model, between), abs=0.03)
+    assert np.isnan(found.forecast.accuracy(far)) and "up to length 128" in found.forecast.why_not(far)
+
+
+@pytest.mark.parametrize(
+    ("forecast", "measured", "status"),
+    [
+        (0.92, Estimate(0.9, 0.89, 0.91), "agrees"),
+        (0.94, Estimate(0.9, 0.89, 0.91), "contradicted"),
+        (0.92, Estimate(0.9, 0.8, 0.95), "unchecked"),
+        (0.94, Estimate(0.9, 0.8, 0.95), "unchecked"),
+        (0.9, None, "unchecked"),
+        (np.nan, Estimate(0.9, 0.89, 0.91), ""),
+    ],
+)
+def test_a_forecast_agrees_only_with_a_close_and_precise_measurement(forecast, measured, status):
+    assert status_of(forecast, measured) == status
 
 
 def test_the_audit_runs_the_model_on_the_shifts():

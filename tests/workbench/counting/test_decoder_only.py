@@ -138,9 +138,10 @@ def test_a_model_that_counts_every_earlier_one_is_not_said_to_count_its_region()
 def test_there_is_no_forecast_and_the_diagnosis_says_why(tmp_path):
     model = construct(BRACKETS)
     diagnosis = wb.diagnose(model, PLAIN, effort=0.25)
-    for call in (lambda: diagnosis.predict(PLAIN.sample(2).tokens), lambda: diagnosis.forecast(regions=2)):
-        with pytest.raises(wb.InputError, match="no forecast for a decoder-only model"):
-            call()
+    with pytest.raises(wb.InputError, match="no forecast for a decoder-only model"):
+        diagnosis.forecast(regions=2)
+    batch = diagnosis.subject.task.sample(8)
+    assert diagnosis.predict(batch.tokens).equal(batch.targets)
     facts = json.loads(json.dumps(diagnosis.to_json(), allow_nan=False))
     assert facts["bias_tokens"]["2"] == {"BoS": 1}
     assert "components" in facts["results"]

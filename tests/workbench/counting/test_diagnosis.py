@@ -224,7 +224,34 @@ def test_the_released_json_keys_stay_and_the_forecast_stands_beside_the_measurem
 
 
 def test_an_undetermined_model_has_no_forecast_beside_its_measurements(task, untrained):
-    assert wb.diagnose(untrained, task, effort=0.1).shifts.forecast.isna().all()
+    diagnosis = wb.diagnose(untrained, task, effort=0.1)
+    assert diagnosis.shifts.forecast.isna().all() and diagnosis.table.accuracy.isna().all()
+    assert diagnosis.table.measured.tolist() == diagnosis.shifts.measured.tolist()
+    assert (
+        json.loads(json.dumps(diagnosis.to_json(), allow_nan=False))["forecasts"]["dense"]["accuracy"] is None
+    )
+
+
+def test_far_past_the_checked_lengths_there_is_a_measurement_and_no_forecast(bracket, task):
+    far = bracket.forecast(length=4 * task.length)
+    assert math.isnan(far.accuracy) and f"checked up to length {task.length * 3 // 2}" in far.reason
+    assert far.measured == pytest.approx(
+        wb.accuracy(bracket.subject.model, task.vary(length=4 * task.length)), abs=0.03
+    )
+
+
+def test_a_forecast_that_the_model_contradicts_says_so_wherever_it_is_shown(task):
+    model = construct(task, "]")
+    model.register_forward_hook(
+        lambda _, given, logits: logits.roll(int(given[0].shape[1] > task.length + 1), -1)
+    )
+    diagnosis = wb.diagnose(model, task, effort=0.2)
+    longer = diagnosis.forecasts["longer"]
+    assert (longer.accuracy, longer.measured, longer.status) == (1, 0, "contradicted")
+    told = "0.0% (the forecast, 100.0%, is contradicted)"
+    assert told in str(diagnosis) and told in repr(longer)
+    assert told in diagnosis.to_json()["forecasts"]["longer"]["reason"]
+    assert diagnosis.table.set_index("shift").status.drop("longer").eq("contradicted").sum() == 0
 
 
 def test_the_seed_picks_the_sequences_and_the_effort_their_number(task):

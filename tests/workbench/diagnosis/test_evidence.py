@@ -169,7 +169,7 @@ def test_evidence_that_a_model_or_task_cannot_give_is_left_out_with_the_reason()
     )
     model[2].weight.data, model[2].bias.data = torch.tensor([[-1.0, 1], [1, -1]]), torch.tensor([0.5, 0])
     found = wb.diagnose(model, Larger())
-    assert (found.accuracy, list(found.results)) == (1, ["accuracy"])
+    assert (found.accuracy, list(found.results)) == (1, ["accuracy", "failures"])
     assert found.results["accuracy"].distinct == 16
     assert "shifts()" in found.left_out["shifts"]
     assert "annotate" in found.left_out["variables"]

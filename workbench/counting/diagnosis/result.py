@@ -221,7 +221,10 @@ class Diagnosis(diagnosis.Diagnosis):
     def plot(self) -> go.Figure:
         """The measured accuracy under each shift, beside its forecast."""
         shifts = self.results.get("shifts")
-        return shifts.plot() if shifts and shifts.table["measured"].notna().any() else self.bias.plot()
+        if not shifts or shifts.table["measured"].isna().all():
+            return self.bias.plot()
+        title = "The mechanism is undetermined, so there are measurements and no forecasts"
+        return shifts.plot().update_layout(title_text=title) if self.doubt else shifts.plot()
 
 
 def _forecast_json(forecast: Forecast) -> dict[str, Any]:

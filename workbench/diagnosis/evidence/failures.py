@@ -20,6 +20,9 @@ class Failures(result.Failures, Evidence):
     def gather(cls, results: Results) -> Self:
         return cls.of(replace(results.subject, effort=_EFFORT * results.subject.effort), results.survey)
 
+    def lines(self, examples: int = 1) -> list[str]:
+        return super().lines(examples)
+
     def to_json(self) -> dict[str, Any]:
         rate = {
             name: getattr(self.rate, name) for name in ("value", "low", "high", "method", "is_upper_bound")
