@@ -11,8 +11,7 @@ from workbench.failures.features import ABSENT, Feature
 Facts = Float[np.ndarray, "answer feature"]
 Rows = Bool[np.ndarray, " answer"]
 _MOST_CUTS, _MOST_CONDITIONS, _BEAM, _FEWEST_COVERED = 64, 4, 6, 4
-# What each further condition must earn, as a factor on the score.
-_THRIFT = 0.93
+_THRIFT = 0.95
 
 
 class Condition(NamedTuple):
@@ -65,6 +64,8 @@ class Candidates:
             ((), np.packbits(wanted), np.full(self.unmarked.shape[1], 255, np.uint8))
         ]
         best, highest = tuple[int, ...](), 0.0
+        # Each further condition must earn this factor: more, where a few rows could meet it by chance.
+        thrift = _THRIFT * (1 - wanted.sum() ** -0.5)
         for depth in range(_MOST_CONDITIONS):
             hits, misses = (
                 np.stack([_count(table & node[side]) for node in beam])
@@ -81,8 +82,8 @@ class Candidates:
                 ((*beam[node][0], at), beam[node][1] & self.marked[at], beam[node][2] & self.unmarked[at])
                 for node, at in chosen
             ]
-            if scores.max() * _THRIFT**depth > highest:
-                best, highest = beam[0][0], scores.max() * _THRIFT**depth
+            if scores.max() * thrift**depth > highest:
+                best, highest = beam[0][0], scores.max() * thrift**depth
         return tuple(sorted(self.conditions[at] for at in best))
 
 

@@ -54,7 +54,7 @@ def why_no_edits(subject: Subject, task: Task) -> str | None:
     both = joined([drawn, labelled(task, drawn.tokens, drawn.mask)])
     tokens = both.tokens.where(real_tokens(both), -1)
     if not (torch.equal(*tokens.chunk(2)) and torch.equal(*both.targets.chunk(2))):
-        return f"the `label` method of {name} does not give back the tokens and targets that its `draw` gives"
+        return f"`{name}.label(tokens, mask)` does not give back the tokens and targets of the task's samples"
     return None
 
 
@@ -134,7 +134,7 @@ class Edits:
         """Up to n inputs, each drawn with token probabilities of its own."""
         start = self.samples[torch.arange(n) % len(self.samples)]
         size, free = len(self.task.vocab), ~torch.isin(start.tokens, self.markers)
-        odds = (-self.chance(n, size).log()) ** (0.5 + 1.5 * self.chance(n, 1)) + 1e-9
+        odds = (-(-self.chance(n, size)).log1p()) ** (0.5 + 1.5 * self.chance(n, 1)) + 1e-9
         odds = odds.index_fill(1, self.markers.long(), 1e-30)
         tokens = start.tokens.long()
         # Positions that can hold the same tokens are drawn together.

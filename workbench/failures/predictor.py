@@ -14,7 +14,7 @@ from torch import Tensor
 from workbench.errors import InputError
 from workbench.failures.editing import Edits, annotated, labelled
 from workbench.failures.features import Features
-from workbench.failures.trials import Trials, is_aligned, real_tokens, widened
+from workbench.failures.trials import Trials, has_flat_targets, is_aligned, real_tokens, widened
 from workbench.subject import Subject
 from workbench.task import UNSCORED, Batch, Task
 from workbench.threads import free_threads
@@ -73,12 +73,14 @@ class Predictor:
         real = real_tokens(given)
         if ((given.tokens < 0) | (given.tokens >= len(self.task.vocab)))[real].any():
             raise InputError(f"tokens must be from 0 to {len(self.task.vocab) - 1}")
-        if mask is None or (real[:, 1:] <= real[:, :-1]).all():
-            return self.answers(self._labelled(given)).to(tokens.device)
         # Many a `label` takes the padding to be on the right.
         order = (~real).byte().argsort(dim=1, stable=True)
-        batch = self._labelled(Batch(given.tokens.gather(1, order), tokens, mask=real.gather(1, order)))
-        answers = self.answers(batch)
+        closed_up = Batch(
+            given.tokens.gather(1, order), tokens, mask=None if mask is None else mask.gather(1, order)
+        )
+        answers = self.answers(batch := self._labelled(closed_up))
+        if has_flat_targets(self.task):
+            return answers[:, 0].to(tokens.device)
         return (answers.scatter(1, order, answers) if is_aligned(batch) else answers).to(tokens.device)
 
     def chances(self, batch: Batch) -> Float[Tensor, " answer"]:

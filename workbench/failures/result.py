@@ -2,7 +2,7 @@
 
 import html
 import textwrap
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import groupby
 from typing import Self
 
@@ -21,6 +21,7 @@ from workbench.failures.rarity import Rate, failure_rate
 from workbench.failures.rules import Rule, find_rules
 from workbench.failures.search import NO_SHIFT, search
 from workbench.failures.survey import Survey
+from workbench.failures.trials import has_flat_targets
 from workbench.subject import Subject
 from workbench.task import Batch, Task
 from workbench.threads import free_threads
@@ -56,11 +57,17 @@ class Failures(Result):
             predictor = Predictor.of(subject, [one.sampled for one in searched], features)
             method = "Inputs were sampled, and the nearest misses were edited to make them fail."
             if own.is_exhaustive:
-                method = f"All {len(own.edited):,} inputs that the task allows were tried."
+                method = (
+                    f"All {len(own.edited):,} allowed inputs of the sampled length and tokens were tried."
+                )
+        examples, table = examples_of(subject, features, rules, searched)
+        if has_flat_targets(subject.task):
+            examples = replace(examples, targets=examples.targets[:, 0])
         return cls(
             failure_rate(subject, own.sampled, not why and len(own.failures) > 0),
             rules,
-            *examples_of(subject, features, rules, searched),
+            examples,
+            table,
             pd.DataFrame(rows, columns=["shift", "sampled", "failed", "edited"]),
             method,
             predictor,
@@ -78,14 +85,15 @@ class Failures(Result):
         return self._predictor
 
     def summary(self) -> str:
-        own, shifts = self.searched.iloc[0], self.searched.iloc[1:]
+        shifts = self.searched.iloc[1:]
         told = f"The share of the task's sequences with a wrong answer is {self.rate!r}."
-        if own["edited"]:
-            told += f" Editing inputs found {own['edited']:,} {'more ' * bool(own['failed'])}that fail."
         if shifts["failed"].any():
             shares = shifts["failed"] / shifts["sampled"]
-            worst = shifts["shift"][shares.idxmax()]
-            return f"{told} On the worst shift, `{worst}`, it is {shares.max():.1%}."
+            told += f" On the worst shift, `{shifts['shift'][shares.idxmax()]}`, it is {shares.max():.1%}."
+        if edited := self.searched["edited"].sum():
+            told += (
+                f" Editing inputs found {edited:,} {'more ' * bool(self.searched['failed'].any())}that fail."
+            )
         return told if len(self.table) else f"No failure was found. {told}"
 
     @property

@@ -18,7 +18,7 @@ from workbench.subject import Subject
 from workbench.task import UNSCORED, Batch, Task
 
 OWN, SHIFTED, EDITED = "the task's inputs", "shifted inputs", "edited inputs"
-_MOST_RULES, _FEWEST_FAILURES, _LEAST_COVERAGE, _LEAST_RATIO = 3, 24, 0.1, 1.5
+_MOST_RULES, _FEWEST_FAILURES, _LEAST_COVERAGE, _LEAST_RATIO = 3, 48, 0.1, 1.5
 _MOST_WRONG, _MOST_RIGHT, _MOST_TOKENS, _WALKERS, _MOST_STEPS = 4000, 24_000, 2**18, 256, 60
 
 
@@ -54,7 +54,7 @@ def meets(features: Features, conditions: Conjunction, batch: Batch) -> Bool[Ten
 
 def find_rules(subject: Subject, features: Features, searched: Sequence[Searched]) -> tuple[Rule, ...]:
     own, shifts = searched[0], [one.sampled for one in searched[1:]]
-    if own.sampled.fails.sum() >= _FEWEST_FAILURES or own.edits is None:
+    if own.sampled.fails.sum() >= _FEWEST_FAILURES or own.edits is None or not own.found_by_editing:
         rules = _of_samples(subject, features, [own.sampled], OWN)
     else:
         rules = _of_edits(subject, features, own, own.edits)
@@ -77,7 +77,7 @@ def _of_samples(
 
 def _of_edits(subject: Subject, features: Features, own: Searched, edits: Edits) -> list[Rule]:
     """For failures too rare to sample: those that were climbed to stand in, beside their neighbours."""
-    if len(failures := own.failures) < _FEWEST_FAILURES / 2:
+    if len(failures := own.failures) < _FEWEST_FAILURES / 4:
         return []
     (fit, held), rules = _halves(failures), []
     edited, is_new = edits.mutated(fit.batch[torch.arange(8 * _WALKERS) % len(fit)])

@@ -26,6 +26,11 @@ def is_aligned(batch: Batch) -> bool:
     return batch.targets.shape == batch.tokens.shape
 
 
+def has_flat_targets(task: Task) -> bool:
+    """Whether a classifier's task gives its one target without an axis for it."""
+    return task.sample(2, device="cpu").targets.ndim == 1
+
+
 def widened(values: Tensor, width: int, fill: float) -> Tensor:
     """Padded or cut, on the right."""
     return pad(values, (0, width - values.shape[1]), value=fill)

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -55,7 +57,7 @@ def test_predict_gives_the_mistakes_under_new_probabilities_without_running_the_
     answers, read = model(batch.tokens).argmax(-1), model.read
     assert min(Match.of(batch.targets, answers, found.predict(batch.tokens))) > 0.98
     assert (found.forecast.chances(batch.tokens) > 0.5).mean() == pytest.approx(
-        (answers != batch.targets).double().mean(), abs=0.01
+        (answers != batch.targets).numpy().mean(), abs=0.01
     )
     assert model.read == read
     assert (found.forecast.mistakes.tolist(), found.forecast.repeats.tolist()) == ([1, 0], [1, 1])
@@ -70,7 +72,9 @@ def test_a_length_is_measured_first_and_its_forecast_is_marked(lost_from, status
         pytest.approx(accuracy(model, PARITY.vary(length=128)), abs=0.02),
         status,
     )
-    assert f"length 128: {row['measured']:.1%} (the forecast, {row['forecast']:.1%}," in str(found)
+    assert re.search(
+        rf"length 128: {row['measured']:.1%}.* \(the forecast, {row['forecast']:.1%},", str(found)
+    )
     assert ("is contradicted" in str(found)) == (status == "contradicted")
     between, far = PARITY.vary(length=100), PARITY.vary(length=129)
     assert found.forecast.accuracy(between) == pytest.approx(accuracy(model, between), abs=0.03)

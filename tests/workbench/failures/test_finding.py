@@ -163,6 +163,17 @@ def test_without_label_it_only_samples_and_says_so():
         found.predict(found.examples.tokens)
 
 
+def test_one_target_without_an_axis_comes_back_without_one():
+    class Flat(Mirror):
+        def _answered(self, tokens):
+            return wb.Batch(tokens, (tokens == tokens.flip(1)).all(1).long())
+
+    model = Planted(lambda x: (x == x.flip(1))[:, 6:].all(1))
+    found = wb.find_failures(model, Flat(), effort=0.05)
+    assert found.predict(found.examples.tokens[-20:]).tolist() == [1] * 20
+    assert found.examples.targets.tolist() == [0] * len(found.examples)
+
+
 def test_a_label_that_contradicts_draw_is_not_trusted():
     class Contrary(Unlabelled):
         def label(self, tokens, mask=None):
@@ -227,7 +238,7 @@ def test_a_small_task_is_tried_in_full():
     found = wb.find_failures(model, task)
     expected = {(a, b) for a in range(12) for b in range(12) if a != b and a + b <= 4}
     assert {tuple(row[:2]) for row in found.examples.tokens.tolist()} == expected
-    assert found.method.startswith("All 132 inputs")
+    assert found.method.startswith("All 132 allowed inputs")
 
 
 class Count(wb.Task):

@@ -31,6 +31,7 @@ from workbench.diagnosis.evidence.shifts import CONTRADICTED, UNCHECKED
 from workbench.diagnosis.gathering import plain
 from workbench.errors import InputError
 from workbench.failures.survey import accuracy_of, measured
+from workbench.findings import Figure
 from workbench.task import Task
 from workbench.threads import free_threads
 
@@ -206,6 +207,10 @@ class Diagnosis(diagnosis.Diagnosis):
             lines
         )
         return "\n\n".join([*parts, *told] if self.doubt else [parts[0], self.formula, parts[1], *told])
+
+    def _study_figures(self) -> tuple[Figure, ...]:
+        caption = "The tokens that each region's count is weighed against."
+        return (Figure("bias-tokens", self.bias.plot(), self.bias.table, caption),)
 
     def _study_json(self) -> dict[str, Any]:
         return {
