@@ -52,9 +52,10 @@ def _of_shifts(diagnosis: wb.Diagnosis, task: wb.Task) -> Figures:
 
 def _of_automaton(diagnosis: Any, task: Any) -> Figures:
     """At probabilities and lengths that the diagnosis did not try."""
-    odds = np.random.default_rng(0).dirichlet(np.ones(task.automaton.n_symbols), 3).round(4).tolist()
+    rng, size = np.random.default_rng(0), task.automaton.n_symbols
+    odds = [rng.dirichlet(np.full(size, evenness)).round(4).tolist() for evenness in (2, 1, 1, 0.3, 0.3)]
     changes = [{"probabilities": one} for one in odds] + [{"length": int(k * task.length)} for k in STRETCHES]
-    for change in [*changes, *({"probabilities": one, "length": 3 * task.length} for one in odds[:2])]:
+    for change in [*changes, *({"probabilities": one, "length": 3 * task.length} for one in odds[:1])]:
         if (varied := task.vary(**change)).length <= diagnosis.forecast.longest:
             yield str(change), varied, "forecast.accuracy", diagnosis.forecast.accuracy(varied), ""
 

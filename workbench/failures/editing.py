@@ -8,12 +8,12 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from workbench.failures.trials import distinct_rows, joined, real_tokens, widened
+from workbench.failures.trials import distinct_rows, joined, real_tokens, typical, widened
 from workbench.subject import Subject
 from workbench.task import UNSCORED, Batch, Task, scored_targets
 
 Tokens = Int[Tensor, "batch pos"]
-_STREAM, _SURVEYED, _CHECKED, _SURELY_SEEN = 120, 2048, 64, 8
+_STREAM, _CHECKED, _SURELY_SEEN = 120, 64, 8
 
 
 def relabelled(task: Task, tokens: Tokens, mask: Tensor | None) -> list[Batch | int]:
@@ -78,7 +78,7 @@ class Edits:
         """None if the task cannot label edited inputs."""
         if why_no_edits(subject, task):
             return None
-        samples = subject.sample(_SURVEYED, _STREAM, task)
+        samples = typical(subject, task, _STREAM)
         tokens, real = samples.tokens.long(), real_tokens(samples)
         seen = torch.zeros(tokens.shape[1], len(task.vocab)).scatter_add(1, tokens.T, real.T.float())
         varies = (seen > 0).sum(1, keepdim=True) > 1

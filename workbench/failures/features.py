@@ -11,11 +11,11 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import pad
 
-from workbench.failures.trials import is_aligned, real_tokens, widened
+from workbench.failures.trials import is_aligned, real_tokens, typical, widened
 from workbench.subject import Subject
 from workbench.task import UNSCORED, Batch
 
-_STREAM, _SURVEYED, _MOST_COUNTED, _MOST_PLACES, _MOST_VARIABLES = 121, 2048, 8, 32, 8
+_STREAM, _MOST_COUNTED, _MOST_PLACES, _MOST_VARIABLES = 121, 8, 32, 8
 _EARLIER, _WINDOW, _FEWEST_PAIRED, _LEAST_EXCESS = 3, 8, 32, 0.3
 # Stands for a fact that does not apply, such as the first mismatch where there is none.
 ABSENT = -1e6
@@ -50,7 +50,7 @@ class Features:
 
     @classmethod
     def of(cls, subject: Subject) -> Self:
-        task, batch = subject.task, subject.sample(_SURVEYED, _STREAM)
+        task, batch = subject.task, typical(subject, subject.task, _STREAM)
         tokens, width = _closed_up(batch.tokens.long(), batch, -1), batch.tokens.shape[1]
         frequency = tokens[tokens >= 0].bincount(minlength=len(task.vocab))
         common = frequency.argsort(descending=True, stable=True)[: 4 * _MOST_COUNTED].tolist()

@@ -1,7 +1,8 @@
 """Trees that give a model's answers, wrong ones included, from plain facts about the input."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Self
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from workbench.errors import InputError
@@ -141,6 +143,13 @@ def _even_share(sizes: list[int], total: int) -> int:
     return int(((total - np.cumsum(ordered) + ordered) // np.arange(len(sizes), 0, -1)).max())
 
 
+@contextmanager
+def _torchs_threads() -> Iterator[None]:
+    """scikit-learn would use every core, free or not."""
+    with free_threads(), threadpool_limits(torch.get_num_threads(), "openmp"):
+        yield
+
+
 @dataclass(frozen=True, eq=False)
 class _Trees:
     """Boosted trees say whether an answer is wrong, and a forest says which wrong answer it is."""
@@ -150,7 +159,6 @@ class _Trees:
     rate: float
 
     @classmethod
-    @free_threads()
     def of(cls, facts: np.ndarray, wrong: Bool[np.ndarray, " answer"], answers: np.ndarray) -> Self:
         from sklearn.ensemble import ExtraTreesClassifier, HistGradientBoostingClassifier
 
@@ -163,17 +171,16 @@ class _Trees:
         leaves = max(64, 2**18 // len(np.unique(answers[wrong])))
         which = ExtraTreesClassifier(8, max_features=0.5, min_samples_leaf=2, max_leaf_nodes=leaves)
         whether.random_state = which.random_state = 0
-        with warnings.catch_warnings(action="ignore"):
+        # The forest warns of many classes among few rows, which is usual here.
+        with warnings.catch_warnings(action="ignore", category=UserWarning), _torchs_threads():
             which.fit(facts[wrong], answers[wrong])
-        return cls(None if wrong.all() else whether.fit(facts, wrong), which, float(wrong.mean()))
+            return cls(None if wrong.all() else whether.fit(facts, wrong), which, float(wrong.mean()))
 
-    @free_threads()
     def risk(self, facts: np.ndarray) -> np.ndarray:
-        return (
-            np.full(len(facts), self.rate)
-            if self.whether is None
-            else self.whether.predict_proba(facts)[:, 1]
-        )
+        if self.whether is None:
+            return np.full(len(facts), self.rate)
+        with _torchs_threads():
+            return np.asarray(self.whether.predict_proba(facts)[:, 1])
 
     def answers(self, facts: np.ndarray, truth: np.ndarray) -> np.ndarray:
         rows, answers = self.risk(facts) > 0.5, truth.copy()

@@ -69,25 +69,26 @@ def _of_samples(
     subject: Subject, features: Features, pool: list[Trials], inputs: str, known: Sequence[Rule] = ()
 ) -> list[Rule]:
     halves = [_halves(trials) for trials in pool]
-    found = _fitted(features, [half[0] for half in halves], known)
-    fresh = _Table.of(features, [half[1] for half in halves]) if found else None
-    rules = [_rule(subject, fresh, one, inputs, *fresh.rates(one)) for one in found if fresh]
+    found = _fitted(features, [fit for fit, _ in halves], known)
+    if not found or not any(len(held) for _, held in halves):
+        return []
+    fresh = _Table.of(features, [held for _, held in halves])
+    rules = [_rule(subject, fresh, one, inputs, *fresh.rates(one)) for one in found]
     return [rule for rule in rules if _stands(rule)]
 
 
 def _of_edits(subject: Subject, features: Features, own: Searched, edits: Edits) -> list[Rule]:
     """For failures too rare to sample: those that were climbed to stand in, beside their neighbours."""
-    if len(failures := own.failures) < _FEWEST_FAILURES / 4:
+    (fit, held), (usual, fresh), rules = _halves(own.failures), _halves(own.sampled), []
+    if min(map(len, (fit, held, usual, fresh))) < _FEWEST_FAILURES / 8:
         return []
-    (fit, held), rules = _halves(failures), []
     edited, is_new = edits.mutated(fit.batch[torch.arange(8 * _WALKERS) % len(fit)])
     near = [Trials.of(subject, edited[is_new], edits.task).distinct()] if is_new.any() else []
-    usual, fresh = _halves(own.sampled)
     parts = [Trials(x.task, annotated(x.task, x.batch), x.answers, x.margins) for x in (held, fit, *near)]
     tested, elsewhere = _Table.of(features, parts[:1]), _Table.of(features, [fresh])
     for conditions in _fitted(features, [*parts[1:], usual], ()):
         starts = parts[0].batch[meets(features, conditions, parts[0].batch).any(1)]
-        if len(starts) and len(batch := _wandered(features, edits, conditions, starts, failures.batch)):
+        if len(starts) and len(batch := _wandered(features, edits, conditions, starts, own.failures.batch)):
             rate = _Table.of(features, [Trials.of(subject, batch, edits.task)]).rates(conditions)[0]
             rules.append(_rule(subject, tested, conditions, EDITED, rate, elsewhere.rates(conditions)[1]))
     return [rule for rule in rules if _stands(rule)]
@@ -159,10 +160,8 @@ def _fitted(features: Features, pool: list[Trials], known: Sequence[Rule]) -> li
         for side, most in ((table.wrong, _MOST_WRONG), (~table.wrong, _MOST_RIGHT))
     )
     rows, weight = np.concatenate([wrong, right]), totals[1] / len(right) / (totals[0] / len(wrong))
-    candidates, found = (
-        Candidates.of(table.features, table.facts[rows], table.wrong[rows]),
-        list[Conjunction](),
-    )
+    candidates = Candidates.of(table.features, table.facts[rows], table.wrong[rows])
+    found: list[Conjunction] = []
     while len(found) < _MOST_RULES:
         covered = [all_hold(one, table.facts[wrong]) for one in (*(x.conditions for x in known), *found)]
         left = ~np.any([np.zeros(len(wrong), bool), *covered], 0)

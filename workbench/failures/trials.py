@@ -26,6 +26,12 @@ def is_aligned(batch: Batch) -> bool:
     return batch.targets.shape == batch.tokens.shape
 
 
+def typical(subject: Subject, task: Task, stream: int) -> Batch:
+    """Enough samples to show what the task's inputs have in common."""
+    width = subject.sample(2, stream, task).tokens.shape[1]
+    return subject.sample(min(2048, max(64, 2**18 // width)), stream, task)
+
+
 def has_flat_targets(task: Task) -> bool:
     """Whether a classifier's task gives its one target without an axis for it."""
     return task.sample(2, device="cpu").targets.ndim == 1

@@ -78,6 +78,7 @@ def test_a_length_is_measured_first_and_its_forecast_is_marked(lost_from, status
     assert ("is contradicted" in str(found)) == (status == "contradicted")
     between, far = PARITY.vary(length=100), PARITY.vary(length=129)
     assert found.forecast.accuracy(between) == pytest.approx(accuracy(model, between), abs=0.03)
+    assert np.isnan(found.forecast.accuracy(between.vary(probabilities=[0.1, 0.9])))
     assert np.isnan(found.forecast.accuracy(far)) and "up to length 128" in found.forecast.why_not(far)
 
 

@@ -75,10 +75,11 @@ class Forecast(Result):
     def why_not(self, task: Simulation) -> str | None:
         """Why there is no basis for a forecast on a variant of the task, or None if there is."""
         checked = self.predictor.longest // self.task.stride
+        remedy = "measure this variant with wb.accuracy"
         if task.length > checked:
-            return (
-                f"the model was checked up to length {checked}; measure it at {task.length} with wb.accuracy"
-            )
+            return f"the model was checked up to length {checked}; {remedy}"
+        if task.length > self.task.length and task.symbol_probabilities != self.task.symbol_probabilities:
+            return f"longer inputs and other probabilities were each measured alone; {remedy}"
         return None
 
     def chances(self, symbols: Int[Tensor, "batch pos"]) -> Float[np.ndarray, "batch pos"]:
