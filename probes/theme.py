@@ -43,6 +43,8 @@ TEMPLATE = go.layout.Template(
     layout={
         "font": {"family": "Inter, Helvetica, Arial, sans-serif", "size": 13, "color": INK},
         "title": {"font": {"size": 16}, "x": 0.01, "xanchor": "left"},
+        # That button would upload the figure's data to Plotly's servers.
+        "modebar": {"remove": ["sendChartToCloud"]},
         "colorway": PALETTE,
         "colorscale": {"sequential": SEQUENTIAL, "diverging": DIVERGING},
         "paper_bgcolor": "white",
