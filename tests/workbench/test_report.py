@@ -138,6 +138,7 @@ def test_a_browser_draws_every_figure_offline(tmp_path):
                 "[...document.querySelectorAll('.plot')].every(p => p.querySelector('.trace, .hm image'))"
             )
             assert (page.locator(".plot").count() > 0) == (file.name != "index.html")
+            assert page.locator('[data-title^="Share chart"]').count() == 0
             assert page.evaluate("document.documentElement.scrollWidth") <= 390, file.name
             for link in page.locator('a[href$=".csv"]').all():
                 assert len(pd.read_csv(tmp_path / link.get_attribute("href"))) > 0
