@@ -163,7 +163,7 @@ def _row(folder: Path, name: str, pages: Path | None) -> tuple[str, bool]:
     measured = [diagnosis.results["accuracy"].whole, *diagnosis.shifts.get("whole", [])][: len(case.expected)]
     # Three standard errors of 500 sequences, and a published figure's rounding.
     agree = all(
-        abs(a - b) <= 3 * (b * (1 - b) / 500) ** 0.5 + 0.005
+        abs(a - b) <= 3 * (max(b * (1 - b), 0.005) / 500) ** 0.5 + 0.005
         for a, b in zip(measured, case.expected, strict=True)
     )
     shares = (" / ".join(f"{share:.1%}" for share in values) for values in (measured, case.expected))

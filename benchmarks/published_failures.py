@@ -8,6 +8,7 @@ from torch import nn
 import workbench as wb
 from workbench.failures.result import Failures
 from workbench.failures.search import NO_SHIFT
+from workbench.failures.trials import widened
 from workbench.task import UNSCORED
 
 MOST_SECONDS = 20
@@ -49,7 +50,9 @@ def recovered_failures(name: str, found: Failures, model: nn.Module, task: wb.Ta
     words, holds = KNOWN.get(name, ("", lambda _: True))
     sound, examples = True, found.examples
     if len(examples):
-        targets = task.label(examples.tokens, examples.mask).targets[:, : examples.tokens.shape[1]]
+        targets = widened(
+            task.label(examples.tokens, examples.mask).targets, examples.tokens.shape[1], UNSCORED
+        )
         # Every such model is causal and is padded on the right, so it needs no mask.
         with torch.no_grad():
             wrong = (model(examples.tokens).argmax(-1) != targets) & (targets != UNSCORED)

@@ -9,6 +9,7 @@ from jaxtyping import Bool, Int
 from torch import Tensor
 
 from workbench.failures.trials import distinct_rows, joined, real_tokens, typical, widened
+from workbench.models.fitting import longest_first, unreadable
 from workbench.subject import Subject
 from workbench.task import UNSCORED, Batch, Task, scored_targets
 
@@ -55,6 +56,8 @@ def why_no_edits(subject: Subject, task: Task) -> str | None:
     tokens = both.tokens.where(real_tokens(both), -1)
     if not (torch.equal(*tokens.chunk(2)) and torch.equal(*both.targets.chunk(2))):
         return f"`{name}.label(tokens, mask)` does not give back the tokens and targets of the task's samples"
+    if unreadable(subject.model, task, longest_first(joined([drawn]))[:2]):
+        return f"{name} cannot run the model on tokens and a mask alone"
     return None
 
 

@@ -47,8 +47,17 @@ def examples_of(
             tables.append(table)
         else:
             apart.append(table)
-    batch = joined(batches) if batches else searched[0].sampled.batch[:0]
+    batch = _trimmed(joined(batches), subject.width) if batches else searched[0].sampled.batch[:0]
     return batch, pd.concat(tables + apart, ignore_index=True)[COLUMNS]
+
+
+def _trimmed(batch: Batch, least: int) -> Batch:
+    """Without the last columns, past the task's own, that hold only padding."""
+    if batch.mask is None:
+        return batch
+    width = max(least, int(batch.mask.any(0).nonzero().max()) + 1)
+    targets = batch.targets[:, :width] if is_aligned(batch) else batch.targets
+    return Batch(batch.tokens[:, :width], targets, mask=batch.mask[:, :width])
 
 
 def _causes(
@@ -88,7 +97,8 @@ def _still_fail(subject: Subject, batch: Batch, has_label: bool) -> bool:
             return False
     try:
         return bool(((subject.answers(batch) != batch.targets) & (batch.targets != UNSCORED)).any(1).all())
-    except ValueError:
+    except Exception:
+        # The model may refuse padding, or a user's `forward` may need latents.
         return False
 
 

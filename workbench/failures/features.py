@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 import numpy as np
@@ -203,5 +203,5 @@ def _sees_ahead(subject: Subject, batch: Batch) -> bool:
     """Whether the first half's logits change with the second half's tokens."""
     real = real_tokens(batch)
     early = real & (real.cumsum(1) <= real.sum(1, keepdim=True) // 2)
-    other = Batch(batch.tokens.where(early, batch.tokens.roll(1, 0)), batch.targets, mask=batch.mask)
+    other = replace(batch, tokens=batch.tokens.where(early, batch.tokens.roll(1, 0)))
     return not subject.logits(batch)[early].allclose(subject.logits(other)[early], 1e-2, 1e-2)

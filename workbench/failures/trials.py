@@ -14,7 +14,7 @@ from probes.hooks.running import default_batch_size
 from workbench.subject import Subject
 from workbench.task import UNSCORED, Batch, Task
 
-_TINY = 1e-9
+_TINY, _SHORT = 1e-9, 16
 
 
 def real_tokens(batch: Batch) -> Bool[Tensor, "batch pos"]:
@@ -57,8 +57,14 @@ def distinct_rows(batch: Batch) -> Int[Tensor, " row"]:
     """The first of each different input. Padding makes no difference."""
     real = real_tokens(batch)
     tokens = batch.tokens.long().where(real, -1).gather(1, (~real).byte().argsort(dim=1, stable=True))
-    rows = np.ascontiguousarray(tokens.numpy()).view(f"V{8 * tokens.shape[1]}")
-    return torch.tensor(np.sort(np.unique(rows, return_index=True)[1]))
+    return _first_of_each(tokens)[0].sort().values
+
+
+def _first_of_each(table: Int[Tensor, "row column"]) -> tuple[Tensor, Tensor]:
+    """The first of each different row, and which of those each row is."""
+    rows = np.ascontiguousarray(table.long().numpy()).view(f"V{8 * table.shape[1]}")[:, 0]
+    _, first, which = np.unique(rows, return_index=True, return_inverse=True)
+    return torch.tensor(first), torch.tensor(which)
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +78,12 @@ class Trials:
 
     @classmethod
     def of(cls, subject: Subject, batch: Batch, task: Task) -> "Trials":
+        # Short inputs repeat. Each need run only once, unless the task's `forward` reads more than tokens.
+        if batch.tokens.shape[1] <= _SHORT and type(task).forward is Task.forward:
+            first, which = _first_of_each(torch.cat([batch.tokens, real_tokens(batch), batch.targets], 1))
+            if len(first) < len(batch):
+                once = cls.of(subject, batch[first], task)
+                return cls(task, batch, once.answers[which], once.margins[which])
         rows = 8 * default_batch_size(subject.model, batch.tokens.shape[1])
         parts = [_leads(subject, batch[at : at + rows], task) for at in range(0, len(batch), rows)]
         answers, margins = (torch.cat(column) for column in zip(*parts, strict=True))

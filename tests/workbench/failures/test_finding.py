@@ -174,6 +174,21 @@ def test_one_target_without_an_axis_comes_back_without_one():
     assert found.examples.targets.tolist() == [0] * len(found.examples)
 
 
+def test_a_task_that_runs_the_model_on_its_latents_is_only_sampled():
+    class Reversed(Mirror):
+        def annotate(self, batch):
+            return {"reversed": batch.tokens.flip(1)}
+
+        def forward(self, model, batch):
+            return model(batch.latents["reversed"]), 0.0
+
+        def shifts(self):
+            return {"same": self}
+
+    found = wb.find_failures(skipping(7), Reversed(), effort=0.05)
+    assert "only sampled" in found.method and found.rules[0].rate == 1
+
+
 def test_a_label_that_contradicts_draw_is_not_trusted():
     class Contrary(Unlabelled):
         def label(self, tokens, mask=None):
