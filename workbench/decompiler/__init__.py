@@ -1,0 +1,1 @@
+"""Trained weights in, a short program out: rewrite, prune, name, print and verify."""

@@ -1,0 +1,61 @@
+"""The floor on agreement that each shorter program must clear, and the few inputs that guide the search."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from workbench.decompiler.cases import Cases, pieces
+from workbench.decompiler.code import Code
+from workbench.decompiler.running import Meter, Run
+
+# The search sees these inputs, so it may use only part of the allowance that holds on fresh ones.
+_ALLOWED_SHARE = 0.4
+# At 99% agreement, 5% of the model's mistakes may be lost. Fewer than so many say nothing about a share.
+_MISTAKES_LOST, _FEWEST_MISTAKES = 5, 20
+
+
+@dataclass(eq=False)
+class Floor:
+    """`drawn` come from the task, and `hard` are inputs that the model gets wrong or nearly wrong."""
+
+    drawn: Cases
+    hard: Cases
+    agreement: float
+    n_working: int
+    meter: Meter = field(default_factory=Meter)
+    _missed: list[Cases] = field(default_factory=list)
+
+    def working(self) -> Cases:
+        """Drawn inputs, hard ones, and the latest on which a program went wrong."""
+        n = self.n_working
+        parts = [self.drawn[: n // 2], self.hard[: max(1, n // 4)]]
+        if self._missed:
+            self._missed = [Cases.joined(self._missed[::-1])[: max(1, n // 4)]]
+        return Cases.joined(parts + self._missed)
+
+    def holds(self, code: Code) -> bool:
+        lost = 1 - self.agreement
+        mistakes = int(self.hard.mistakes.sum())
+        return self._within(code, self._drawn, _ALLOWED_SHARE * lost * len(self.drawn), False) and (
+            (mistakes < _FEWEST_MISTAKES and lost > 0)
+            or self._within(code, self._hard, _MISTAKES_LOST * lost * mistakes, lost > 0)
+        )
+
+    def _within(self, code: Code, parts: list[Cases], allowed: float, mistakes_only: bool) -> bool:
+        for number, part in enumerate(parts):
+            differs = part.differences(Run(code, part.inputs, self.meter).logits)
+            if differs.any():
+                self._missed.append(part[differs.any(1).nonzero()[: max(1, self.n_working // 16), 0]])
+            allowed -= int((differs & part.mistakes).sum() if mistakes_only else differs.any(1).sum())
+            if allowed < 0:
+                # The next program is likely to fail here too.
+                parts.insert(0, parts.pop(number))
+                return False
+        return True
+
+    @cached_property
+    def _drawn(self) -> list[Cases]:
+        return [self.drawn[rows] for rows in pieces(self.drawn.inputs)]
+
+    @cached_property
+    def _hard(self) -> list[Cases]:
+        return [self.hard[rows] for rows in pieces(self.hard.inputs)]
