@@ -1,6 +1,8 @@
 from . import automata, binding, counting, rasp, turing
 from .comparing import compare
 from .completion import Completion
+from .decompiler.passes import decompile
+from .decompiler.program import Program
 from .diagnosis import Diagnosis
 from .errors import InputError
 from .examples import Examples
@@ -34,6 +36,7 @@ __all__ = [
     "HookedGRU",
     "HookedTransformer",
     "InputError",
+    "Program",
     "Recipe",
     "Run",
     "Task",
@@ -44,6 +47,7 @@ __all__ = [
     "binding",
     "compare",
     "counting",
+    "decompile",
     "diagnose",
     "explore",
     "from_upstream",

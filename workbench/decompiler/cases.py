@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from workbench.decompiler.code import Code
+from workbench.decompiler.code import INDICES, PROMPTS, TOKENS, Code
 from workbench.decompiler.running import Inputs, Meter, Run
 from workbench.failures.trials import real_tokens
 from workbench.subject import Subject
@@ -38,6 +38,16 @@ class Frame:
     task: Task
     prefix: int
     prompts: int
+    width: int
+    """The most tokens in one of the task's inputs, with the prefix."""
+    outputs: int | None
+    """The number of targets, unless there is one for each token."""
+    classes: tuple[str, ...]
+
+    def labels(self, origin: str) -> Sequence[str | int] | None:
+        """What each axis of an input variable stands for. A map's axes have no names."""
+        tokens = (*self.task.vocab, *(f"prefix {number}" for number in range(self.prefix)))
+        return {TOKENS: tokens, INDICES: range(self.width), PROMPTS: range(self.prompts)}.get(origin)
 
     def inputs(self, batch: Batch) -> tuple[Inputs, Int[Tensor, "batch out"]]:
         """With the column of the targets that each asked output answers."""

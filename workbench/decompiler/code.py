@@ -13,8 +13,9 @@ Kind = Literal["sum", "map", "scale", "divide", "select", "aggregate", "threshol
 
 @dataclass(frozen=True)
 class Rule:
-    """The name of a table. A hard rule in a select keeps only the keys on which it holds."""
+    """The name of a table, and its spelling. A hard rule in a select keeps only the keys where it holds."""
 
+    word: str
     text: str
     numbers: int = 0
     hard: bool = False
@@ -131,6 +132,10 @@ class Code:
         if line is None or not line.operands:
             return name
         return self.origin(line.operands[line.kind == "aggregate"])
+
+    def undivided(self, name: str) -> str:
+        line = self.lines.get(name)
+        return line.operands[0] if line and line.kind == "divide" else name
 
     def is_histogram(self, name: str) -> bool:
         """Whether it is a one-hot input or an average of one."""

@@ -36,7 +36,7 @@ def cuts_of(code: Code) -> Iterator[Cut]:
             yield Cut("line", name)
         if line.kind == "map":
             yield Cut("linear", name)
-        for read in (_undivided(code, read) for reads in free for read in reads):
+        for read in (code.undivided(read) for reads in free for read in reads):
             readers[read] = readers.get(read, 0) + 1
     yield from (Cut("variable", name) for name, count in readers.items() if count > 1 and name != ONE)
     selects = {name: line for name, line in code.of_kind("select").items() if line.terms}
@@ -58,15 +58,10 @@ def applied(cut: Cut, run: Run) -> Code:
     for name in code.lines if cut.kind == "variable" else [cut.line]:
         reads = [term.reads for term in code.lines[name].terms if term.reads != (ONE,) and not term.rule]
         if cut.kind == "variable":
-            reads = [each for each in reads if cut.line in (_undivided(code, read) for read in each)]
+            reads = [each for each in reads if cut.line in (code.undivided(read) for read in each)]
         if reads := [cut.reads] if cut.kind == "term" else reads:
             lines[name] = _without(run, name, reads)
     return tidied(code.changed(lines))
-
-
-def _undivided(code: Code, name: str) -> str:
-    line = code.lines.get(name)
-    return line.operands[0] if line and line.kind == "divide" else name
 
 
 def _without(run: Run, name: str, gone: list[Reads]) -> Line:
@@ -162,7 +157,7 @@ def refitted(code: Code, cases: Cases, meter: Meter, steps: int) -> Code:
         for term in (term for term in line.terms if not term.rule):
             if term.reads != (ONE,):
                 gains.setdefault(name, {})[term.reads] = torch.ones((), dtype=run.dtype, requires_grad=True)
-            if _undivided(code, term.reads[-1]) == ONE:
+            if code.undivided(term.reads[-1]) == ONE:
                 shifts[name, term.reads] = torch.zeros_like(term.table, requires_grad=True)
     floors = {name: torch.zeros((), dtype=run.dtype, requires_grad=True) for name in code.of_kind("scale")}
     heat = torch.zeros((), dtype=run.dtype, requires_grad=True)

@@ -12,7 +12,7 @@ from workbench.decompiler.cutting import Cut, applied, cuts_of, refitted
 from workbench.decompiler.floor import Floor
 from workbench.decompiler.running import Run
 
-MOST_EXPANDED = 500
+MOST_EXPANDED = 200
 # Shares of the budget at which each descent stops.
 _EDGES, _TERMS, _ANSWERS = 0.5, 0.8, 0.9
 _REFIT_STEPS, _NEGLIGIBLE, _SMALL = 20, 1e-7, 100
@@ -129,4 +129,4 @@ def _disagreement(run: Run, cases: Cases, before: Run) -> float:
     return float(differing) + 1e-4 * _divergence(run, cases, before)
 
 
-DEBUG = True
+DEBUG = False

@@ -1,0 +1,86 @@
+"""A program's tables as heat maps, and its ladder as a curve."""
+
+import math
+from typing import Any
+
+import pandas as pd
+import plotly.graph_objects as go
+from plotly.subplots import make_subplots
+
+from probes import theme
+from workbench.decompiler.code import LOGITS, ONE
+from workbench.decompiler.printing import Listing
+from workbench.errors import unknown
+
+_MOST_DRAWN, _COLUMNS, _MOST_TICKS = 9, 3, 12
+
+
+def ladder(table: pd.DataFrame, row: int) -> go.Figure:
+    figure, chosen = go.Figure(), table.iloc[row]
+    lines = {"agreement": "sequences with all answers the model's", "mistakes_matched": "mistakes matched"}
+    for (column, name), colour in zip(lines.items(), theme.PALETTE, strict=False):
+        if table[column].notna().any():
+            figure.add_scatter(x=table.terms.clip(lower=1), y=table[column], name=name, line_color=colour)
+    ring = {"symbol": "circle-open", "size": 16, "color": theme.INK}
+    figure.add_scatter(x=[max(1, chosen.terms)], y=[chosen.agreement], mode="markers", marker=ring, name="this program")
+    title = f"{chosen.terms:,} of {table.terms.max():,} terms agree with the model on {chosen.agreement:.1%} of sequences"
+    theme.style(figure, title, "terms in the program", "share, on fresh inputs")
+    ticks = [n * 10**power for power in range(7) for n in (1, 3)]
+    figure.update_xaxes(type="log", tickvals=ticks).update_yaxes(range=[-0.03, 1.05], tickformat=".0%")
+    return figure.update_layout(legend={"orientation": "h", "y": -0.22})
+
+
+def heat_maps(listing: Listing, what: str) -> go.Figure:
+    tables = _chosen(listing, what)
+    columns = min(_COLUMNS, len(tables))
+    rows = math.ceil(len(tables) / columns)
+    titles = [f"{name}, in {listing.names[listing.tables[name][0]]}" for name in tables]
+    figure = make_subplots(rows, columns, subplot_titles=titles, horizontal_spacing=0.1, vertical_spacing=0.36 / rows)
+    for number, table in enumerate(tables.values()):
+        at, largest = {"row": number // columns + 1, "col": number % columns + 1}, table.abs().max().max()
+        colours = {"zmin": -largest, "zmax": largest, "colorscale": theme.DIVERGING, "showscale": not rows * columns - 1}
+        figure.add_heatmap(z=table.to_numpy(), name="", **colours, **at)
+        figure.update_xaxes(**_axis(table.columns), **at)
+        figure.update_yaxes(**_axis(table.index), autorange="reversed", showgrid=False, **at)
+    title = f"{len(tables)} of the {len(listing.tables)} tables that have no name: blue is positive, orange negative"
+    return theme.style(figure.update_annotations(font_size=12), title, height=130 + (290 if columns > 1 else 400) * rows)
+
+
+def entries(listing: Listing, what: str) -> pd.DataFrame:
+    """The numbers that `heat_maps` draws."""
+    tables = {name: x.rename_axis(index="row", columns="column").stack() for name, x in _chosen(listing, what).items()}
+    return pd.concat(tables, names=["table"]).rename("value").reset_index()
+
+
+def _chosen(listing: Listing, what: str) -> dict[str, pd.DataFrame]:
+    """Selects come first, and then the other tables whose rows have names."""
+    if what != "tables" and what not in listing.tables:
+        raise unknown("table", what, ["tables", "ladder", *listing.tables])
+
+    def rank(name: str) -> tuple[bool, bool]:
+        line, term = listing.tables[name]
+        nameless = any(read != ONE and not listing.frame.labels(listing.code.origin(read)) for read in term.reads)
+        return nameless, listing.code.lines[line].kind != "select"
+
+    names = sorted(listing.tables, key=rank)[:_MOST_DRAWN] if what == "tables" else [what]
+    return {name: _table(listing, name) for name in listing.tables if name in names}
+
+
+def _table(listing: Listing, name: str) -> pd.DataFrame:
+    line, term = listing.tables[name]
+    values, frame = listing.shown(term).double().reshape(len(listing.shown(term)), -1), listing.frame
+    sides = [(listing.names[read], frame.labels(listing.code.origin(read))) for read in term.reads]
+    if len(sides) == 2:
+        # Softmax ignores what a query adds to all its keys, unless each key is then divided by its scale.
+        values = values - values.mean(0) * listing.code.is_histogram(term.reads[0])
+        sides = [(f"{role}: {text}", labels) for role, (text, labels) in zip(("key", "query"), sides, strict=True)]
+    else:
+        sides.append(("class", frame.classes) if line == LOGITS else ("unit", None))
+    axes = (pd.Index(labels or range(n), name=text) for (text, labels), n in zip(sides, values.shape, strict=True))
+    return pd.DataFrame(values.numpy(), *axes)
+
+
+def _axis(labels: pd.Index) -> dict[str, Any]:
+    ticks = list(range(0, len(labels), math.ceil(len(labels) / _MOST_TICKS)))
+    title = {"text": labels.name, "font_size": 11, "standoff": 4}
+    return {"title": title, "tickvals": ticks, "ticktext": [theme.text(labels[n]) for n in ticks], "tickfont_size": 10}

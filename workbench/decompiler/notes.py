@@ -1,0 +1,60 @@
+"""Comments on the selects that have no name: where their attention goes, as measured."""
+
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+
+from torch import Tensor
+
+from workbench.decompiler.cases import Frame
+from workbench.decompiler.code import INDICES, ONE, PROMPTS, TOKENS, Term
+from workbench.decompiler.naming import closest, flow_of
+from workbench.decompiler.running import Run
+from workbench.decompiler.templates import Labels
+
+_MOST_TOKENS, _MOST_PROMPTS, _MOST_POSITIONS = 8, 8, 40
+
+
+def notes_on(run: Run, frame: Frame) -> dict[str, list[str]]:
+    selects = run.code.of_kind("select")
+    unnamed = (name for name, line in selects.items() if not all(term.rule for term in line.terms))
+    return {name: [*_by_token(run, frame, name), *_by_position(run, frame, name)] for name in unnamed}
+
+
+def _by_token(run: Run, frame: Frame, name: str) -> Iterator[str]:
+    tokens = frame.labels(TOKENS) or ()
+    if len(tokens) > _MOST_TOKENS:
+        return
+    if frame.prompts and name not in run.code.everywhere:
+        for prompt, flow in enumerate(flow_of(run, name, TOKENS, PROMPTS).T[:_MOST_PROMPTS]):
+            yield from [f"prompt {prompt} attends to {_shares(flow, tokens)}"] if flow.any() else []
+    else:
+        yield f"attends to {_shares(flow_of(run, name, TOKENS, ONE)[:, 0], tokens)}"
+
+
+def _shares(flow: Tensor, labels: Labels) -> str:
+    shares = sorted(zip((flow / flow.sum()).tolist(), labels, strict=True), key=lambda each: -each[0])
+    return ", ".join(f"{label!r} {share:.0%}" for share, label in shares if share >= 0.005)
+
+
+def _by_position(run: Run, frame: Frame, name: str) -> Iterator[str]:
+    """The relation between positions that a select is nearest to, and the queries that follow it."""
+    if frame.prompts or frame.width > _MOST_POSITIONS:
+        return
+    pair = Term((INDICES, INDICES), run.code.lines[name].terms[0].table)
+    flow, even = (flow_of(run, name, INDICES, INDICES, even) for even in (False, True))
+    if len(queries := flow.sum(0).nonzero()[:, 0]) == 1:
+        keys = (flow > even / 4).nonzero()[:, 0].tolist()
+        yield f"position {int(queries)} attends to positions {_ranges(keys)}"
+        return
+    for gain, (rule, holds), _ in closest(run, frame, name, pair)[:3]:
+        # Attention on a query's own position says nothing about which others it compares itself with.
+        away = flow.clone().fill_diagonal_(0)
+        following = ((away * holds).sum(0) > away.sum(0) / 2).nonzero()[:, 0].tolist()
+        if gain > 0.1 and rule.numbers and len(following) > 1:
+            yield f"{rule.word} ({rule.text}) draws most attention to other positions at q = {_ranges(following)}"
+            return
+
+
+def _ranges(numbers: Iterable[int]) -> str:
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda each: each[1] - each[0])]
+    return ", ".join(f"{run[0]}–{run[-1]}" if run[1:] else str(run[0]) for run in runs)

@@ -1,0 +1,187 @@
+"""`decompile`: rewrite, prune and name, and then measure each program on fresh inputs."""
+
+import math
+from collections.abc import Callable
+from numbers import Real
+
+import pandas as pd
+import torch
+from torch import nn
+from tqdm.auto import tqdm
+
+from workbench.decompiler.algebra import absorbed, expanded
+from workbench.decompiler.cases import Cases, Frame, logits_of
+from workbench.decompiler.code import Code
+from workbench.decompiler.cutting import cuts_of
+from workbench.decompiler.floor import Floor
+from workbench.decompiler.naming import named
+from workbench.decompiler.opening import rewritten, transformer_in
+from workbench.decompiler.printing import Listing
+from workbench.decompiler.program import MOST_TERMS, Program
+from workbench.decompiler.pruning import MOST_EXPANDED, Pruner
+from workbench.decompiler.running import Meter, Run
+from workbench.decompiler.verifying import every_input
+from workbench.errors import InputError
+from workbench.failures.editing import Edits
+from workbench.failures.search import hard_inputs
+from workbench.failures.trials import real_tokens
+from workbench.subject import Subject
+from workbench.task import Task, shifts_of
+from workbench.threads import free_threads
+
+BUDGET = 60.0
+"""The search's work at effort 1, in seconds of a typical core."""
+_FITTING, _FRESH, _HARD, _SIZING = 141, 142, 143, 144
+_FEWEST_WORKING, _FEWEST_DRAWN, _MOST_DRAWN, _HARD_INPUTS, _MOST_LISTED = 32, 500, 4096, 1024, 2**15
+
+
+def decompile(
+    model: nn.Module,
+    task: Task,
+    agreement: float = 0.99,
+    seed: int = 0,
+    *,
+    effort: float = 1.0,
+    progress: bool = False,
+) -> Program:
+    """The shortest program found that gives all of a transformer's answers on that share of sequences.
+
+    `effort` scales the search, which takes up to two minutes at 1. The model comes back as it was.
+    """
+    if isinstance(agreement, bool) or not isinstance(agreement, Real) or not 0 < agreement <= 1:
+        raise InputError(f"agreement is a share of sequences, above 0 and at most 1, not {agreement!r}")
+    if isinstance(model, nn.Module):
+        transformer_in(model)
+    shown = "{desc} {percentage:3.0f}% of the budget, {elapsed}"
+    with free_threads(), tqdm(total=1.0, disable=not progress, bar_format=shown, desc="reading:") as bar:
+
+        def report(stage: str, terms: int, spent: float) -> None:
+            bar.n = min(1.0, spent)
+            bar.set_description_str(f"{stage}: {terms:,} terms,")
+
+        return decompiled(Subject.of(model, task, seed, effort), float(agreement), report)
+
+
+@torch.no_grad()
+def decompiled(
+    subject: Subject, agreement: float, report: Callable[[str, int, float], None] = lambda *_: None
+) -> Program:
+    whole, frame = rewritten(subject)
+    report("searching for mistakes", whole.terms, 0)
+    budget = BUDGET * subject.effort
+    floor, fresh, held_out = _inputs(whole, frame, subject, agreement, budget)
+    pruner = Pruner(floor, budget, lambda stage, terms: report(stage, terms, floor.meter.work / budget))
+    above = pruner.above_the_floor(whole)
+    below = pruner.below_the_floor(above[-1])
+
+    report("naming", above[-1].terms, floor.meter.work / budget)
+    cases, longer = floor.working(), [_finished(code) for code in _spaced([whole, *above])]
+    if longer[0].terms <= MOST_TERMS:
+        longer.insert(0, named(longer[0], frame, cases, floor.meter, floor.holds))
+    shorter = [_named_if_no_worse(_finished(code), frame, floor, cases) for code in below]
+
+    report("measuring", longer[0].terms, floor.meter.work / budget)
+    rows: dict[Code, dict[str, float]] = {}
+    chosen = None
+    for code in longer:
+        if chosen is None or code is longer[-1] or code.terms >= 2.5 * max(each.terms for each in rows):
+            rows[code] = _measured(code, frame, fresh, held_out)
+            chosen = chosen or (code if rows[code]["agreement"] >= agreement else None)
+    chosen = chosen or longer[-1]
+    for code in shorter:
+        if code.terms < min(each.terms for each in rows):
+            rows[code] = _measured(code, frame, fresh, held_out)
+    codes = sorted(rows, key=lambda code: code.terms)
+    mistakes, doubt = int(fresh.mistakes.sum() + held_out.mistakes.sum()), _doubt(chosen, fresh, agreement)
+    ladder = pd.DataFrame([rows[code] for code in codes])
+    return Program(ladder, len(fresh), mistakes, doubt, codes.index(chosen), tuple(codes), frame, fresh[:256])
+
+
+@torch.no_grad()
+def least_work(subject: Subject) -> float:
+    """About what the smallest useful search costs, in the units of `BUDGET`."""
+    code, frame = rewritten(subject)
+    fixed, each = _costs(code, frame, subject)
+    return 3 * len(list(cuts_of(code))) * (fixed + each * _FEWEST_WORKING) + 20 * each * _FEWEST_DRAWN
+
+
+def _costs(code: Code, frame: Frame, subject: Subject) -> tuple[float, float]:
+    """The work of running a program at all, and that for each sequence."""
+    inputs, meters = frame.inputs(subject.sample(9, _SIZING))[0], (Meter(), Meter())
+    for meter, copies in zip(meters, (1, 2), strict=True):
+        Run(code, inputs[torch.arange(len(inputs)).repeat(copies)], meter).logits  # noqa: B018
+    extra = meters[1].work - meters[0].work
+    return meters[0].work - extra, extra / len(inputs)
+
+
+def _inputs(
+    code: Code, frame: Frame, subject: Subject, agreement: float, budget: float
+) -> tuple[Floor, Cases, Cases]:
+    """What the search may use, then fresh inputs and hard ones that it never sees."""
+    each, task = _costs(code, frame, subject)[1], subject.task
+    n = int(min(max(budget / 60 / each, _FEWEST_DRAWN), _MOST_DRAWN * max(1, subject.effort)))
+    if rows := task.rows_available():
+        both = subject.sample(max(2, min(2 * n, rows)), _FITTING)
+        drawn, fresh = frame.cases(subject, both[::2]), frame.cases(subject, both[1::2])
+    else:
+        drawn, fresh = (frame.cases(subject, subject.sample(n, stream)) for stream in (_FITTING, _FRESH))
+    # A program is for the task's lengths, so only the shifts that keep them supply mistakes.
+    widths = [subject.sample(2, _SIZING, shift).tokens.shape[1] for shift in shifts_of(task).values()]
+    searching = Subject(subject.model, task, subject.seed, subject.effort / 2)
+    batch = hard_inputs(searching, _HARD_INPUTS, _HARD, shifted=subject.width in widths)
+    hard = frame.cases(subject, batch[real_tokens(batch).sum(1) <= subject.width][: max(2, n // 2)])
+    # Each distribution takes its turn in that batch, so every second row might be all of one kind.
+    order = torch.randperm(len(hard), generator=torch.Generator().manual_seed(subject.seed))
+    fitted, held_out = hard[order[::2].sort().values], hard[order[1::2]]
+    if agreement == 1 and (edits := Edits.of(subject, task)) and (listed := every_input(edits, _MOST_LISTED)):
+        fitted = Cases.joined([fitted, frame.cases(subject, listed)])
+    n_working = int(min(max(budget / 2500 / each, _FEWEST_WORKING), 1024))
+    return Floor(drawn, fitted, agreement, n_working), fresh, held_out
+
+
+def _spaced(codes: list[Code]) -> list[Code]:
+    """Shortest first, each a tenth longer than the last. The whole model is always among them."""
+    kept = [codes[-1]]
+    for code in reversed(codes[1:-1]):
+        kept += [code] * (1.1 * kept[-1].terms < code.terms < codes[0].terms)
+    return [*kept, codes[0]]
+
+
+def _finished(code: Code) -> Code:
+    return absorbed(expanded(code) if code.terms <= MOST_EXPANDED else code)
+
+
+def _named_if_no_worse(code: Code, frame: Frame, floor: Floor, cases: Cases) -> Code:
+    def differing(code: Code) -> int:
+        return int(cases.differences(Run(code, cases.inputs).logits).sum())
+
+    most = 1.02 * differing(code)
+    is_short = code.terms <= MOST_TERMS // 4
+    return named(code, frame, cases, floor.meter, lambda new: differing(new) <= most) if is_short else code
+
+
+def _measured(code: Code, frame: Frame, fresh: Cases, hard: Cases) -> dict[str, float]:
+    shared = made = found = 0
+    for cases in (hard, fresh):
+        logits = logits_of(code, cases.inputs)
+        differs = cases.differences(logits)
+        shared, found = shared + int((cases.mistakes & ~differs).sum()), found + int(cases.mistakes.sum())
+        made += int(((logits.argmax(-1) != cases.truth) & cases.inputs.scored).sum())
+    return {
+        "terms": code.terms,
+        "numbers": Listing(code, frame, {}).numbers,
+        "named": all(term.rule for line in code.lines.values() for term in line.terms),
+        "agreement": float((~differs.any(1)).double().mean()),
+        "mistakes_matched": shared / found if found else math.nan,
+        "mistakes_real": shared / made if made else math.nan,
+    }
+
+
+def _doubt(code: Code, fresh: Cases, agreement: float) -> str | None:
+    truth = fresh.truth[fresh.inputs.scored]
+    right, guess = 1 - fresh.mistakes.sum() / len(truth), truth.bincount().max() / len(truth)
+    if right - guess < (1 - guess) / 10:
+        return f"the model has no algorithm to read, with {right:.0%} of its answers right and {guess:.0%} for a guess"
+    if code.terms > MOST_TERMS:
+        return f"none of up to {MOST_TERMS} terms was found that keeps {agreement * 100:g}% agreement and the mistakes"
+    return None
