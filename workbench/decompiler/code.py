@@ -8,7 +8,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 ONE, TOKENS, INDICES, PROMPTS, DISTANCE, LOGITS = "one", "tokens", "indices", "prompts", "distance", "logits"
-Kind = Literal["sum", "map", "scale", "divide", "select", "aggregate", "threshold"]
+Kind = Literal["sum", "map", "scale", "divide", "select", "aggregate", "threshold", "lookup"]
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class Line:
     scale       sqrt(mean(x²) + after), a norm's divisor
     select      softmax(x) over the keys in sight
     threshold   1 for the class whose interval, a column of `after`, holds x
+    lookup      row c of `after`, where the second term holds c for each position and count of the first
     divide      operands[0] / operands[1]
     aggregate   operands[0] @ operands[1]
     """

@@ -74,6 +74,8 @@ def _table(listing: Listing, name: str) -> pd.DataFrame:
         # Softmax ignores what a query adds to all its keys, unless each key is then divided by its scale.
         values = values - values.mean(0) * listing.code.is_histogram(term.reads[0])
         sides = [(f"{role}: {text}", labels) for role, (text, labels) in zip(("key", "query"), sides, strict=True)]
+    elif listing.code.lines[line].kind == "lookup":
+        values, sides = values + 1, [*sides, ("count", None)]
     else:
         sides.append(("class", frame.classes) if line == LOGITS else ("unit", None))
     axes = (pd.Index(labels or range(n), name=text) for (text, labels), n in zip(sides, values.shape, strict=True))

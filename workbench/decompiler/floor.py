@@ -9,8 +9,13 @@ from workbench.decompiler.running import Meter, Run
 
 # The search sees these inputs, so it may use only part of the allowance that holds on fresh ones.
 _ALLOWED_SHARE = 0.4
-# At 99% agreement, 5% of the model's mistakes may be lost. Fewer than so many say nothing about a share.
-_MISTAKES_LOST, _FEWEST_MISTAKES = 5, 20
+# Fewer mistakes than these say nothing about the share that is kept.
+_FEWEST_MISTAKES = 20
+
+
+def mistakes_to_keep(agreement: float, mistakes: int) -> float:
+    """The share that a program must make too: 90% at 99% agreement, and all of them at 100%."""
+    return max(0, 1 - 10 * (1 - agreement)) if mistakes >= _FEWEST_MISTAKES else 0
 
 
 @dataclass(eq=False)
@@ -33,12 +38,12 @@ class Floor:
         return Cases.joined(parts + self._missed)
 
     def holds(self, code: Code) -> bool:
-        lost = 1 - self.agreement
-        mistakes = int(self.hard.mistakes.sum())
-        return self._within(code, self._drawn, _ALLOWED_SHARE * lost * len(self.drawn), False) and (
-            (mistakes < _FEWEST_MISTAKES and lost > 0)
-            or self._within(code, self._hard, _MISTAKES_LOST * lost * mistakes, lost > 0)
-        )
+        if not self._within(code, self._drawn, _ALLOWED_SHARE * (1 - self.agreement) * len(self.drawn), False):
+            return False
+        if self.agreement == 1:
+            return self._within(code, self._hard, 0, False)
+        kept = mistakes_to_keep(self.agreement, mistakes := int(self.hard.mistakes.sum()))
+        return not kept or self._within(code, self._hard, _ALLOWED_SHARE * (1 - kept) * mistakes, True)
 
     def _within(self, code: Code, parts: list[Cases], allowed: float, mistakes_only: bool) -> bool:
         for number, part in enumerate(parts):

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot, pad
+from torch.nn.functional import pad
 
 from workbench.decompiler.algebra import tidied
 from workbench.decompiler.cases import Cases, Frame
@@ -33,30 +33,23 @@ def named(code: Code, frame: Frame, cases: Cases, meter: Meter, survives: Callab
 def flow_of(run: Run, name: str, key: str, query: str, even: bool = False) -> Grid:
     """A select's attention on each pair of values of two histograms. With `even`, as if it were uniform."""
     everywhere, code = name in run.code.everywhere, run.code
-    pattern = run.value(name, everywhere)
-    if even:
-        pattern = run.in_sight(code.lines[name], everywhere).to(run.dtype)
-        pattern = pattern / pattern.sum(-1, keepdim=True)
+    pattern = run.evenly(name, everywhere) if even else run.value(name, everywhere)
     used = run.used(everywhere)
     flow = (pattern @ run.value(key, True)).expand(*used.shape, -1)[used].T @ run.rows(query, everywhere)
     keys, queries = (code.sizes[code.origin(each)] for each in (key, query))
     return pad(flow, (0, queries - flow.shape[1], 0, keys - flow.shape[0]))
 
 
-def histograms(code: Code, term: Term) -> tuple[str, str] | None:
+def _histograms(code: Code, term: Term) -> tuple[str, str] | None:
     """A select's key and query without their scales, if their axes have names."""
     key, query = code.undivided(term.reads[0]), code.undivided(term.reads[-1])
     return (key, query) if code.is_histogram(key) and (query == ONE or code.is_histogram(query)) else None
 
 
-def closest(run: Run, frame: Frame, name: str, term: Term) -> list[tuple[float, Relation, Grid]]:
-    """The relations that draw more of a select's attention than an even spread gives them, best first."""
-    if (pair := histograms(run.code, term)) is None:
-        return []
-    flow, even = flow_of(run, name, *pair), flow_of(run, name, *pair, even=True)
-    key, query = map(run.code.origin, pair)
-    found = relations(key, query, frame.labels(key) or (), flow)
-    gains = [(float(((flow - even) * each[1]).sum() / flow.sum()), each, flow) for each in found]
+def closest(key: str, query: str, labels: Labels, flow: Grid, even: Grid) -> list[tuple[float, Relation]]:
+    """The relations that draw more of the attention than an even spread gives them, best first."""
+    found = relations(key, query, labels, flow)
+    gains = [(float(((flow - even) * each[1]).sum() / flow.sum()), each) for each in found]
     return sorted((each for each in gains if each[0] > 0), key=lambda each: -round(each[0], 3))
 
 
@@ -67,12 +60,15 @@ def _selects(run: Run, frame: Frame, name: str) -> Iterator[Line]:
         others = [other for other in line.terms if other is not term]
         if term.reads == (DISTANCE,):
             soft.append(line.with_terms([*others, _by_distance(term, line)]))
-        for gain, relation, flow in closest(run, frame, name, term)[:2]:
-            pair = code.undivided(term.reads[0]), code.undivided(term.reads[1])
-            amended = excepted(relation, frame.labels(code.origin(pair[0])) or (), flow)
+        if (pair := _histograms(code, term)) is None:
+            continue
+        (key, query), labels = map(code.origin, pair), frame.labels(code.origin(pair[0])) or ()
+        flow, even = flow_of(run, name, *pair), flow_of(run, name, *pair, even=True)
+        for gain, relation in closest(key, query, labels, flow, even)[:2]:
+            amended = excepted(relation, labels, flow)
             for rule, holds in filter(None, [relation, amended] if gain > 0.2 else []):
                 yield line.with_terms([Term(pair, holds.to(run.dtype), replace(rule, hard=True))])
-            fitted = _with_strength(term, relation, flow_of(run, name, *pair, even=True))
+            fitted = _with_strength(term, relation, even)
             soft += [line.with_terms([*others, fitted])] if fitted else []
     yield from soft
 
@@ -113,7 +109,7 @@ def _readouts(run: Run, frame: Frame, cases: Cases) -> Iterator[Line]:
             for term in _largest(name, labels, frame.classes, answers):
                 yield Line("sum", source, (replace(term, table=term.table.to(run.dtype)),))
         if len(labels) <= _MOST_WEIGHED and 1 < len(answers.unique()) <= _MOST_STEPS:
-            yield from _thresholds(name, source, run.rows(name, False), answers, len(frame.classes))
+            yield from _thresholds(run, name, source, answers)
 
 
 def _largest(name: str, labels: Labels, classes: tuple[str, ...], answers: Tensor) -> Iterator[Term]:
@@ -125,12 +121,23 @@ def _largest(name: str, labels: Labels, classes: tuple[str, ...], answers: Tenso
             yield Term((name,), answered, Rule("largest", ""))
 
 
-def _thresholds(name: str, source: str, rows: Tensor, answers: Tensor, n_classes: int) -> Iterator[Line]:
-    """Small whole weights along the direction that best tells the answers apart, and steps on their sum."""
-    x, y = (each.double() - each.double().mean(0) for each in (rows, one_hot(answers)))
-    solved = torch.linalg.solve(x.T @ x + 1e-6 * torch.eye(x.shape[1]), x.T @ y)
-    direction = solved @ torch.linalg.svd(x @ solved, full_matrices=False).Vh[0]
-    direction = direction * ((x @ direction) @ answers.double()).sign()
+def _direction(run: Run, name: str) -> Tensor:
+    """The direction in a histogram to which the logits are most sensitive."""
+    moved = Run(run.code, run.inputs, run.meter)
+    with torch.enable_grad():
+        leaf = run.value(name, False).expand(*run.inputs.asked.shape, -1).clone().requires_grad_()
+        moved.known[name, False] = leaf
+        logits = moved.logits.log_softmax(-1)[run.inputs.scored]
+        if not logits.requires_grad:
+            return leaf.new_zeros(leaf.shape[2]).detach()
+        slopes = torch.autograd.grad((logits.amax(1) - logits.mean(1)).sum(), leaf)[0][run.inputs.scored]
+    return torch.linalg.svd((slopes - slopes.mean(1, keepdim=True)).nan_to_num(), full_matrices=False).Vh[0]
+
+
+def _thresholds(run: Run, name: str, source: str, answers: Tensor) -> Iterator[Line]:
+    """Small whole weights along that direction, and steps on their sum."""
+    rows, direction, n_classes = run.rows(name, False), _direction(run, name), run.logits.shape[2]
+    direction = direction * ((rows - rows.mean(0)) @ direction @ answers.to(rows)).sign()
     direction = direction - direction.median()
     for largest in range(1, _LARGEST_WEIGHT + 1):
         exact = direction * largest / direction.abs().max()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import islice
 from numbers import Real
 
 import pandas as pd
@@ -13,13 +14,14 @@ from workbench.decompiler.algebra import absorbed, expanded
 from workbench.decompiler.cases import Cases, Frame, logits_of
 from workbench.decompiler.code import Code
 from workbench.decompiler.cutting import cuts_of
-from workbench.decompiler.floor import Floor
+from workbench.decompiler.floor import Floor, mistakes_to_keep
 from workbench.decompiler.naming import named
 from workbench.decompiler.opening import rewritten, transformer_in
 from workbench.decompiler.printing import Listing
 from workbench.decompiler.program import MOST_TERMS, Program
 from workbench.decompiler.pruning import MOST_EXPANDED, Pruner
 from workbench.decompiler.running import Meter, Run
+from workbench.decompiler.tabulating import counting_heads, tabulated
 from workbench.decompiler.verifying import every_input
 from workbench.errors import InputError
 from workbench.failures.editing import Edits
@@ -79,22 +81,27 @@ def decompiled(
     if longer[0].terms <= MOST_TERMS:
         longer.insert(0, named(longer[0], frame, cases, floor.meter, floor.holds))
     shorter = [_named_if_no_worse(_finished(code), frame, floor, cases) for code in below]
+    longer[:0] = _as_one_table(longer[0], frame, floor, subject)
 
     report("measuring", longer[0].terms, floor.meter.work / budget)
-    rows: dict[Code, dict[str, float]] = {}
-    chosen = None
+    mistakes = int(fresh.mistakes.sum() + held_out.mistakes.sum())
+    kept, rows = mistakes_to_keep(agreement, mistakes), dict[Code, dict[str, float]]()
+
+    def passing() -> list[Code]:
+        return [c for c, x in rows.items() if x["agreement"] >= agreement and not x["mistakes_matched"] < kept]
+
     for code in longer:
-        if chosen is None or code is longer[-1] or code.terms >= 2.5 * max(each.terms for each in rows):
+        is_a_step = not passing() or 2.5 * max(x.terms for x in rows) <= code.terms < longer[-1].terms
+        if is_a_step or code is longer[-1]:
             rows[code] = _measured(code, frame, fresh, held_out)
-            chosen = chosen or (code if rows[code]["agreement"] >= agreement else None)
-    chosen = chosen or longer[-1]
     for code in shorter:
-        if code.terms < min(each.terms for each in rows):
+        if all(code.terms != other.terms for other in rows):
             rows[code] = _measured(code, frame, fresh, held_out)
-    codes = sorted(rows, key=lambda code: code.terms)
-    mistakes, doubt = int(fresh.mistakes.sum() + held_out.mistakes.sum()), _doubt(chosen, fresh, agreement)
-    ladder = pd.DataFrame([rows[code] for code in codes])
-    return Program(ladder, len(fresh), mistakes, doubt, codes.index(chosen), tuple(codes), frame, fresh[:256])
+    codes = [*sorted((code for code in rows if code is not longer[-1]), key=lambda code: code.terms), longer[-1]]
+    chosen = next((code for code in codes if code in passing()), codes[-1])
+    ladder, sample = pd.DataFrame([rows[code] for code in codes]), Cases.joined([fresh[:256], held_out[:256]])
+    doubt = _doubt(chosen, fresh, agreement)
+    return Program(ladder, len(fresh), mistakes, doubt, codes.index(chosen), tuple(codes), frame, sample)
 
 
 @torch.no_grad()
@@ -158,6 +165,19 @@ def _named_if_no_worse(code: Code, frame: Frame, floor: Floor, cases: Cases) -> 
     most = 1.02 * differing(code)
     is_short = code.terms <= MOST_TERMS // 4
     return named(code, frame, cases, floor.meter, lambda new: differing(new) <= most) if is_short else code
+
+
+def _as_one_table(code: Code, frame: Frame, floor: Floor, subject: Subject) -> list[Code]:
+    """A count and a table, if they keep the agreement with fewer numbers than the program has."""
+    if frame.prompts or Listing(code, frame, {}).numbers <= frame.width**2 or code.terms <= 3:
+        return []
+    if not (heads := counting_heads(code, floor.drawn[:16].inputs)):
+        return []
+    parts = [floor.drawn, floor.hard]
+    # The task's own inputs seldom reach the extreme counts.
+    if (edits := Edits.of(subject, subject.task, _FITTING)) and len(spread := edits.reweighted(8 * len(floor.drawn))):
+        parts.append(frame.cases(subject, spread))
+    return list(islice(filter(floor.holds, tabulated(code, heads, Cases.joined(parts), frame.width)), 1))
 
 
 def _measured(code: Code, frame: Frame, fresh: Cases, hard: Cases) -> dict[str, float]:

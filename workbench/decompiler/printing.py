@@ -72,6 +72,10 @@ class Listing:
         for name, line in self.code.lines.items():
             if line.kind == "divide":
                 continue
+            if line.kind == "lookup":
+                counted = self.frame.task.vocab[int(line.terms[0].table.argmax())]
+                yield f"answer = lookup(indices, count({self.names[line.reads[0]]}, {counted!r}), T1)".ljust(_COMMENT_COLUMN) + "  # all later parts"
+                continue
             parts = [self._term(line, t, tables.get((name, t.reads))) for t in line.terms if t.reads != (ONE,)]
             opening, closing = self._brackets(name, line)
             start = f"{self.names[name]} = {opening}"
@@ -103,7 +107,7 @@ class Listing:
         if line.kind == "threshold":
             return f"project({reads[0]}, { ({label: int(w) for label, w in weights.items() if w}) })"
         ignored = [label for label, weight in weights.items() if not weight]
-        return reads[0] + (f", ignoring={ignored}" if ignored and line.reads else "")
+        return reads[0] + (f", ignoring={ignored}" if ignored else "")
 
     def _brackets(self, name: str, line: Line) -> tuple[str, str]:
         if line.kind == "threshold":

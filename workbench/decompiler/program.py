@@ -28,6 +28,7 @@ from workbench.subject import Subject
 from workbench.task import UNSCORED, Batch, Task
 from workbench.threads import free_threads
 
+_NOTED_PAIRS = 2**21
 MOST_TERMS = 100
 """A longer program is not called short, and is listed only on request."""
 
@@ -179,7 +180,8 @@ class Program(Result):
 
     @cached_property
     def _listing(self) -> Listing:
-        notes = notes_on(Run(self._code, self._sample.inputs), self._frame)
+        rows = max(2, _NOTED_PAIRS // self._frame.width**2)
+        notes = notes_on(Run(self._code, self._sample.inputs[:rows]), self._frame)
         return Listing(self._code, self._frame, notes)
 
     @property

@@ -98,7 +98,8 @@ class Pruner:
             if (cut := heapq.heappop(queue)[1]) not in possible:
                 continue
             trial = Run(applied(cut, run), cases.inputs, self.floor.meter, run)
-            if (saved := run.code.terms - trial.code.terms) <= 0 and cut.kind in ("merge", "linear"):
+            saved = run.code.terms - trial.code.terms
+            if not trial.code.terms or (saved <= 0 and cut.kind in ("merge", "linear")):
                 continue
             if self._has_time(1) or run.code.terms <= _SMALL // 4:
                 new = loss(trial, cases, run)

@@ -99,6 +99,11 @@ class Run:
             seen = near if seen.all() else (seen & near) | (distance == 0)
         return seen
 
+    def evenly(self, select: str, everywhere: bool) -> Float[Tensor, "#batch #query key"]:
+        """A select's weights if all its scores were equal."""
+        seen = self.in_sight(self.code.lines[select], everywhere).to(self.dtype)
+        return seen / seen.sum(-1, keepdim=True)
+
     def total(self, line: Line, everywhere: bool) -> Float[Tensor, "#batch #pos axis"]:
         parts = [self._times(self.value(term.reads[0], everywhere), term.table) for term in line.terms]
         return sum(parts[1:], parts[0])
@@ -127,6 +132,10 @@ class Run:
             return self._counted(pattern @ values, inner=pattern.shape[2] * max(1, 32 // values.shape[2]))
         if line.kind == "select":
             return self._counted(self._pattern(line, everywhere), passes=3)
+        if line.kind == "lookup":
+            places, (counted, answers) = self._places(everywhere), line.terms
+            shares = self._times(self.value(counted.reads[0], everywhere), counted.table)[..., 0]
+            return line.after[answers.table[places, (shares * (places + 1)).round().long()].long()]
         x = self.total(line, everywhere)
         if line.kind == "map":
             return self._times(self._counted(ACTIVATIONS[self.code.activation](x), passes=2), line.after)

@@ -84,6 +84,8 @@ def _expression(listing: Listing, name: str, line: Line, tables: dict[str, np.nd
         tables[f"{own}.after"] = line.after.numpy()
     if line.kind == "aggregate":
         return f"{names[line.operands[0]]} @ ({names[line.operands[1]]} + np.zeros((n, 1)))"
+    if line.kind == "lookup":
+        return f"{after}[lookup({parts[0]}, T['T1'])]"
     if line.kind == "select":
         sight = ["(distance >= 0)"] * line.causal + [f"(abs(distance) < {line.window})"] * bool(line.window)
         return f"attend({total}, {' & '.join(sight) or 'np.ones((1, n), bool)'}{', hard=True' * line.is_hard})"

@@ -57,6 +57,12 @@ def threshold(x: np.ndarray, bounds: np.ndarray) -> np.ndarray:
     return (bounds[0] <= x) & (x < bounds[1])
 
 
+def lookup(shares: np.ndarray, table: np.ndarray) -> np.ndarray:
+    """A share of the tokens so far, times their number, is a count."""
+    places = np.arange(len(shares))
+    return table[places, np.rint(shares[:, 0] * (places + 1)).astype(int)].astype(int)
+
+
 def relu(x: np.ndarray) -> np.ndarray:
     return np.maximum(x, 0)
 
