@@ -1,7 +1,8 @@
 """`python -m benchmarks [GROUP ...] [--device D] [--threads N]` prints the table of docs/performance.md.
 
 `python -m benchmarks published FOLDER` prints that of docs/diagnose.md, and `python -m benchmarks busy` the
-times on a busy machine. `ioi` and `wiring` give the figures of docs/circuits.md.
+times on a busy machine. `ioi` and `wiring` give the figures of docs/circuits.md, and `programs FOLDER`
+records the table of docs/decompiler.md.
 """
 
 import argparse
@@ -13,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import busy, circuits, decoding, instruments, ioi, published, recurrent, training, wiring
+from benchmarks import busy, circuits, decoding, instruments, ioi, programs, published, recurrent, training, wiring
 from benchmarks.comparison import Comparison, timer
 from workbench.devices import describe_device, keep_freed_memory, resolve_device
 from workbench.training.graphs import own_stream
@@ -62,6 +63,11 @@ def main() -> int:
         parser.add_argument("folder", type=Path, help="holds arena/, huang/, gross/ and zhong/")
         parser.add_argument("--pages", type=Path, metavar="DIR", help="also write each model's page there")
         return published.run(**vars(parser.parse_args(sys.argv[2:])))
+    if sys.argv[1:2] == ["programs"]:
+        parser = argparse.ArgumentParser(prog="python -m benchmarks programs")
+        parser.add_argument("folder", type=Path, help="holds arena/, huang/, gross/ and zhong/")
+        parser.add_argument("--out", type=Path, help="the JSON file to write; default: the shipped one")
+        return programs.run(**vars(parser.parse_args(sys.argv[2:])))
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)}")
     parser.add_argument("--device", default="auto")

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).parents[1]
-STUDIES = ("counting", "automata", "binding", "turing", "rasp")
+STUDIES = ("counting", "automata", "binding", "turing", "decompiler", "rasp")
 EXAMPLE = ("data/example/palindromes.safetensors", "--task", "data/example/palindromes.py:Palindromes")
 REHEARSED = ("test_inputs", "test_gru")
 # Others' warnings are only shown. Ours, that a graph was given up, fails the test.

@@ -11,6 +11,7 @@ COMMANDS = {
     "zoo": ("commands.zoo", "list the shipped runs"),
     "train": ("commands.train", "train a model on a task"),
     "diagnose": ("commands.diagnose", "measure a model on a task, and name its algorithm"),
+    "decompile": ("commands.decompile", "find a short program that gives a transformer's answers"),
     "compare": ("commands.compare", "measure runs side by side, or through their checkpoints"),
     "sweep": ("commands.sweep", "train a grid of tasks, models, recipes and seeds"),
     "report": ("report.__main__", "write the HTML report, as `python -m workbench.report` does"),

@@ -53,6 +53,7 @@ STUDIES = {
         Study("rasp", task="rasp"),
         Study("turing", command=("turing", "run a Turing machine on a transformer")),
         Study("binding", task="binding"),
+        Study("decompiler"),
     )
 }
 BY_TASK = {study.task: study for study in STUDIES.values() if study.task}

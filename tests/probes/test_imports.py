@@ -8,7 +8,8 @@ from pathlib import Path
 from workbench import studies
 
 ROOT = Path(__file__).parents[2]
-STUDIES = set(studies.STUDIES)
+# The decompiler has a chapter, as a study does, but the diagnosis and the studies build on it.
+STUDIES = set(studies.STUDIES) - {"decompiler"}
 # Lowest first. What is not named here is shared plumbing, on the level of task and findings.
 LEVELS = [
     {"probes"},
@@ -17,6 +18,7 @@ LEVELS = [
     {"training"},
     {"subject", "pages"},
     {"failures"},
+    {"decompiler"},
     {"diagnosis", "looking"},
     STUDIES,
     {"studies"},

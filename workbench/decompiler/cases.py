@@ -52,7 +52,7 @@ class Frame:
     def inputs(self, batch: Batch) -> tuple[Inputs, Int[Tensor, "batch out"]]:
         """With the column of the targets that each asked output answers."""
         real, scored = real_tokens(batch), batch.targets != UNSCORED
-        outputs = self.task.forward(_Pointer(self.prompts), batch)[0][..., 0].long()
+        outputs = self.task.forward(_Pointer(self.prompts), replace(batch, latents={}))[0][..., 0].long()
         if not self.prompts:
             outputs = (real.cumsum(1) - 1).clamp(min=0).gather(1, outputs) + self.prefix
         order, columns = ((~x).byte().argsort(dim=1, stable=True) for x in (real, scored))

@@ -149,7 +149,7 @@ def _linear(run: Run, name: str) -> Line:
 
 
 def refitted(code: Code, cases: Cases, meter: Meter, steps: int) -> Code:
-    """Fit one gain for each term, and the constants, to the model's logits. No table changes its shape."""
+    """Fit one gain for each term, and the constants, to the model's logits. Tables are only scaled."""
     run = Run(code, cases.inputs, meter)
     gains: dict[str, dict[Reads, Tensor]] = {}
     shifts: dict[tuple[str, Reads], Tensor] = {}
@@ -158,7 +158,7 @@ def refitted(code: Code, cases: Cases, meter: Meter, steps: int) -> Code:
             if term.reads != (ONE,):
                 gains.setdefault(name, {})[term.reads] = torch.ones((), dtype=run.dtype, requires_grad=True)
             if code.undivided(term.reads[-1]) == ONE:
-                shifts[name, term.reads] = torch.zeros_like(term.table, requires_grad=True)
+                shifts[name, term.reads] = term.table.new_zeros(term.table.shape, requires_grad=True)
     floors = {name: torch.zeros((), dtype=run.dtype, requires_grad=True) for name in code.of_kind("scale")}
     heat = torch.zeros((), dtype=run.dtype, requires_grad=True)
     free = [heat, *shifts.values(), *floors.values(), *(g for each in gains.values() for g in each.values())]

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import torch
+
 from workbench.decompiler.cases import Cases, pieces
 from workbench.decompiler.code import Code
 from workbench.decompiler.running import Meter, Run
@@ -27,12 +29,15 @@ class Floor:
     agreement: float
     n_working: int
     meter: Meter = field(default_factory=Meter)
+    _turn: int = 0
     _missed: list[Cases] = field(default_factory=list)
 
     def working(self) -> Cases:
-        """Drawn inputs, hard ones, and the latest on which a program went wrong."""
+        """Drawn and hard inputs, other ones each time, and the latest on which a program went wrong."""
         n = self.n_working
-        parts = [self.drawn[: n // 2], self.hard[: max(1, n // 4)]]
+        self._turn += 1
+        shares = (self.drawn, n // 4), (self.hard, n // 2)
+        parts = [cases[(self._turn * k + torch.arange(min(k, len(cases)))) % len(cases)] for cases, k in shares]
         if self._missed:
             self._missed = [Cases.joined(self._missed[::-1])[: max(1, n // 4)]]
         return Cases.joined(parts + self._missed)

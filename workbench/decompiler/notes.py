@@ -12,8 +12,6 @@ from workbench.decompiler.running import Run
 from workbench.decompiler.templates import Labels
 
 _MOST_TOKENS, _MOST_PROMPTS, _MOST_POSITIONS = 8, 8, 40
-# A key is singled out if, on some input, it gets this many times an even share of the attention.
-_LIFT = 3
 
 
 def notes_on(run: Run, frame: Frame) -> dict[str, list[str]]:
@@ -42,20 +40,20 @@ def _by_position(run: Run, frame: Frame, name: str) -> Iterator[str]:
     """The relation between positions that a select is nearest to, and the queries that follow it."""
     if frame.prompts or frame.width > _MOST_POSITIONS:
         return
-    everywhere = name in run.code.everywhere
     flow, even = (flow_of(run, name, INDICES, INDICES, even) for even in (False, True))
     if len(queries := flow.sum(0).nonzero()[:, 0]) == 1:
-        lift = run.value(name, everywhere) / run.evenly(name, everywhere).clamp(min=1e-9)
-        if keys := (lift.flatten(0, 1).amax(0) > _LIFT).nonzero()[:, 0].tolist():
-            yield f"position {int(queries)} singles out only positions {_ranges(keys)}"
+        if keys := (flow > 1.25 * even).nonzero()[:, 0].tolist():
+            yield f"position {int(queries)} attends most to k = {_ranges(keys)}"
         return
     # Attention on a query's own position says nothing about which others it is compared with.
     flow, even = flow.fill_diagonal_(0), even.fill_diagonal_(0)
     for gain, (rule, holds) in closest(INDICES, INDICES, (), flow, even * flow.sum() / even.sum())[:1]:
         following = ((flow * holds).sum(0) > flow.sum(0) / 2) & (flow.sum(0) > flow.sum(0).max() / 4)
         if gain > 0.25 and rule.numbers and following.any():
-            at = _ranges(following.nonzero()[:, 0].tolist())
-            yield f"apart from k == q, attends mostly to {rule.text} ({rule.word}) at q = {at}"
+            at = following.nonzero()[:, 0].tolist()
+            gaps = sorted(set(range(at[0], at[-1])) - set(at))
+            text = f"apart from k == q, attends mostly to {rule.text} ({rule.word}) at q = {_ranges(at)}"
+            yield f"{text}, but not at q = {_ranges(gaps)}" if gaps else text
 
 
 def _ranges(numbers: Iterable[int]) -> str:

@@ -17,6 +17,7 @@ from workbench.models.gru import GRUEncoderDecoder, HookedGRU
 from workbench.models.importing import import_model
 from workbench.models.transformer import HookedTransformer
 from workbench.subject import Subject
+from workbench.task import UNSCORED, Batch
 
 MOST_WEIGHTS, MOST_HEADS, MOST_TOKENS, MOST_POSITIONS = 3_000_000, 32, 1024, 1024
 _INSTEAD = "use wb.diagnose or probes.find_circuit"
@@ -60,18 +61,31 @@ def rewritten(subject: Subject) -> tuple[Code, Frame]:
     learned = inner.cfg.n_ctx if inner.cfg.positions == "learned" else math.inf
     code = rewrite(inner, int(min(learned, 4 * width, MOST_POSITIONS)), tokens + prefix, classes)
     batch = subject.sample(16, _STREAM)
+    if not (batch.targets != UNSCORED).any():
+        raise Unsupported(f"{type(task).__name__} scores nothing, as its targets are all -100: give it some")
     names = tuple(str(task.name_class(n) if n < task.n_classes else n) for n in range(len(classes)))
     outputs = None if is_aligned(batch) else batch.targets.shape[1]
     frame = Frame(task, len(prefix), getattr(inner.cfg, "n_prompts", 0), width, outputs, names)
-    cases = frame.cases(subject, batch)
-    ours, theirs = (x[cases.inputs.scored] for x in (logits_of(code, cases.inputs), cases.logits))
-    rounding = max(1e-3, 16 * torch.finfo(next(inner.parameters()).dtype).eps)
-    if ours.shape != theirs.shape or not (ours - theirs).abs().max() <= rounding * (1 + theirs.abs().max()):
+    if not _is_faithful(code, frame, subject, batch, next(inner.parameters()).dtype):
         raise Unsupported(
-            "the model's logits do not follow from its weights alone: remove its hooks, and any change that "
-            "its class or the task's `forward` makes to them, or use wb.diagnose"
+            "the model's answers do not follow from its weights alone, as a hook, its class or the task "
+            "changes them: remove that change, or use wb.diagnose"
         )
     return code, frame
+
+
+def _is_faithful(code: Code, frame: Frame, subject: Subject, batch: Batch, dtype: torch.dtype) -> bool:
+    try:
+        cases = frame.cases(subject, batch)
+        ours, theirs = (x[cases.inputs.scored] for x in (logits_of(code, cases.inputs), cases.logits))
+        gap = (ours - theirs).abs().max() / (1 + theirs.abs().max())
+    except Exception:
+        # A user's `forward` was written for their model, and may fail in any way on a stand-in.
+        return False
+    # Our own tasks read the largest logit, or generate what it would be after a right prefix.
+    is_ours = type(subject.task).answer.__module__.startswith("workbench.")
+    is_largest = is_ours or subject.answers(batch)[batch.targets != UNSCORED].equal(theirs.argmax(-1))
+    return is_largest and bool(gap <= max(1e-3, 16 * torch.finfo(dtype).eps))
 
 
 def _require(what: str, size: int, most: int) -> None:

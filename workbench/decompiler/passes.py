@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import islice
 from numbers import Real
 
@@ -26,14 +27,15 @@ from workbench.decompiler.verifying import every_input
 from workbench.errors import InputError
 from workbench.failures.editing import Edits
 from workbench.failures.search import hard_inputs
-from workbench.failures.trials import real_tokens
+from workbench.failures.trials import Trials, distinct_rows, joined, real_tokens
 from workbench.subject import Subject
-from workbench.task import Task, shifts_of
+from workbench.task import Batch, Task, shifts_of
 from workbench.threads import free_threads
 
-BUDGET = 60.0
+Row = dict[str, float]
+BUDGET = 55.0
 """The search's work at effort 1, in seconds of a typical core."""
-_FITTING, _FRESH, _HARD, _SIZING = 141, 142, 143, 144
+_FITTING, _FRESH, _SIZING, _HARD, _MOST_SEARCHES = 141, 142, 143, 144, 4
 _FEWEST_WORKING, _FEWEST_DRAWN, _MOST_DRAWN, _HARD_INPUTS, _MOST_LISTED = 32, 500, 4096, 1024, 2**15
 
 
@@ -77,31 +79,43 @@ def decompiled(
     below = pruner.below_the_floor(above[-1])
 
     report("naming", above[-1].terms, floor.meter.work / budget)
-    cases, longer = floor.working(), [_finished(code) for code in _spaced([whole, *above])]
-    if longer[0].terms <= MOST_TERMS:
-        longer.insert(0, named(longer[0], frame, cases, floor.meter, floor.holds))
-    shorter = [_named_if_no_worse(_finished(code), frame, floor, cases) for code in below]
+    longer = [_finished(code) for code in _spaced([whole, *above])]
+    longer.insert(0, _named(longer[0], frame, floor))
+    shorter = [_named(_finished(code), frame, floor) for code in below]
     longer[:0] = _as_one_table(longer[0], frame, floor, subject)
 
     report("measuring", longer[0].terms, floor.meter.work / budget)
-    mistakes = int(fresh.mistakes.sum() + held_out.mistakes.sum())
-    kept, rows = mistakes_to_keep(agreement, mistakes), dict[Code, dict[str, float]]()
+    rows, chosen = _ladder(longer, shorter, frame, fresh, held_out, agreement)
+    ladder, codes = pd.DataFrame(rows.values()), tuple(rows)
+    mistakes, doubt = int(fresh.mistakes.sum() + held_out.mistakes.sum()), _doubt(chosen, fresh, agreement)
+    sample = Cases.joined([fresh[:256], held_out[:256]])
+    return Program(ladder, len(fresh), mistakes, doubt, codes.index(chosen), codes, frame, sample)
 
-    def passing() -> list[Code]:
-        return [c for c, x in rows.items() if x["agreement"] >= agreement and not x["mistakes_matched"] < kept]
 
-    for code in longer:
-        is_a_step = not passing() or 2.5 * max(x.terms for x in rows) <= code.terms < longer[-1].terms
-        if is_a_step or code is longer[-1]:
-            rows[code] = _measured(code, frame, fresh, held_out)
-    for code in shorter:
-        if all(code.terms != other.terms for other in rows):
-            rows[code] = _measured(code, frame, fresh, held_out)
-    codes = [*sorted((code for code in rows if code is not longer[-1]), key=lambda code: code.terms), longer[-1]]
-    chosen = next((code for code in codes if code in passing()), codes[-1])
-    ladder, sample = pd.DataFrame([rows[code] for code in codes]), Cases.joined([fresh[:256], held_out[:256]])
-    doubt = _doubt(chosen, fresh, agreement)
-    return Program(ladder, len(fresh), mistakes, doubt, codes.index(chosen), tuple(codes), frame, sample)
+def _ladder(
+    longer: list[Code], shorter: list[Code], frame: Frame, fresh: Cases, hard: Cases, agreement: float
+) -> tuple[dict[Code, Row], Code]:
+    """The programs that are worth showing, shortest first, and the first of them that is good enough."""
+    kept = mistakes_to_keep(agreement, mistakes := int(fresh.mistakes.sum() + hard.mistakes.sum()))
+    # With a standard error to spare, so that the promise holds on other inputs too.
+    least, kept = (x + (x * (1 - x) / max(n, 1)) ** 0.5 for x, n in ((agreement, len(fresh)), (kept, mistakes)))
+    *longer, whole = longer
+    rows: dict[Code, Row] = {}
+
+    def passes(code: Code) -> bool:
+        return rows[code]["agreement"] >= min(1, least) and not rows[code]["mistakes_matched"] < min(1, kept)
+
+    for code in dict.fromkeys([*longer, *shorter]):
+        is_a_step = code in shorter or not any(map(passes, rows)) or code.terms >= 2.5 * max(x.terms for x in rows)
+        if is_a_step and code.terms < whole.terms:
+            rows[code] = _measured(code, frame, fresh, hard)
+    rows = {code: rows[code] for code in sorted(rows, key=lambda code: code.terms)}
+    rows[whole] = _measured(whole, frame, fresh, hard)
+    chosen, shown = next(filter(passes, rows), whole), dict[Code, Row]()
+    for code, row in rows.items():
+        adds = all(row["agreement"] > x["agreement"] - 0.005 and code.terms > x["terms"] for x in shown.values())
+        shown |= {code: row} if adds or code in (chosen, whole) else {}
+    return shown, chosen
 
 
 @torch.no_grad()
@@ -126,17 +140,13 @@ def _inputs(
 ) -> tuple[Floor, Cases, Cases]:
     """What the search may use, then fresh inputs and hard ones that it never sees."""
     each, task = _costs(code, frame, subject)[1], subject.task
-    n = int(min(max(budget / 60 / each, _FEWEST_DRAWN), _MOST_DRAWN * max(1, subject.effort)))
+    n = int(min(max(budget / 50 / each, _FEWEST_DRAWN), _MOST_DRAWN * max(1, subject.effort)))
     if rows := task.rows_available():
         both = subject.sample(max(2, min(2 * n, rows)), _FITTING)
         drawn, fresh = frame.cases(subject, both[::2]), frame.cases(subject, both[1::2])
     else:
         drawn, fresh = (frame.cases(subject, subject.sample(n, stream)) for stream in (_FITTING, _FRESH))
-    # A program is for the task's lengths, so only the shifts that keep them supply mistakes.
-    widths = [subject.sample(2, _SIZING, shift).tokens.shape[1] for shift in shifts_of(task).values()]
-    searching = Subject(subject.model, task, subject.seed, subject.effort / 2)
-    batch = hard_inputs(searching, _HARD_INPUTS, _HARD, shifted=subject.width in widths)
-    hard = frame.cases(subject, batch[real_tokens(batch).sum(1) <= subject.width][: max(2, n // 2)])
+    hard = frame.cases(subject, _hard(subject, n))
     # Each distribution takes its turn in that batch, so every second row might be all of one kind.
     order = torch.randperm(len(hard), generator=torch.Generator().manual_seed(subject.seed))
     fitted, held_out = hard[order[::2].sort().values], hard[order[1::2]]
@@ -144,6 +154,20 @@ def _inputs(
         fitted = Cases.joined([fitted, frame.cases(subject, listed)])
     n_working = int(min(max(budget / 2500 / each, _FEWEST_WORKING), 1024))
     return Floor(drawn, fitted, agreement, n_working), fresh, held_out
+
+
+def _hard(subject: Subject, n: int) -> Batch:
+    """A program is for the task's lengths, so only the shifts that keep them supply mistakes."""
+    widths = [subject.sample(2, _SIZING, shift).tokens.shape[1] for shift in shifts_of(subject.task).values()]
+    searching, found = replace(subject, effort=subject.effort / 2), []
+    # Where the model is cheap and its mistakes are rare, further searches add to them.
+    for stream in range(_HARD, _HARD + (_MOST_SEARCHES if n >= _MOST_DRAWN and subject.effort >= 1 else 1)):
+        batch = hard_inputs(searching, min(n // 2, _HARD_INPUTS), stream, shifted=subject.width in widths)
+        found.append(batch[real_tokens(batch).sum(1) <= subject.width])
+        if not _HARD_INPUTS / 50 < Trials.of(subject, found[-1], subject.task).fails.sum() < _HARD_INPUTS:
+            break
+    batch = joined(found)
+    return batch[distinct_rows(batch)]
 
 
 def _spaced(codes: list[Code]) -> list[Code]:
@@ -158,13 +182,19 @@ def _finished(code: Code) -> Code:
     return absorbed(expanded(code) if code.terms <= MOST_EXPANDED else code)
 
 
-def _named_if_no_worse(code: Code, frame: Frame, floor: Floor, cases: Cases) -> Code:
+def _named(code: Code, frame: Frame, floor: Floor) -> Code:
+    """A program that is above the floor must stay there, and one that is under it must get no worse."""
+    cases = floor.working()
+    if code.terms <= MOST_TERMS and floor.holds(code):
+        return named(code, frame, cases, floor.meter, floor.holds)
+    if code.terms > MOST_TERMS // 4:
+        return code
+
     def differing(code: Code) -> int:
         return int(cases.differences(Run(code, cases.inputs).logits).sum())
 
-    most = 1.02 * differing(code)
-    is_short = code.terms <= MOST_TERMS // 4
-    return named(code, frame, cases, floor.meter, lambda new: differing(new) <= most) if is_short else code
+    most = differing(code)
+    return named(code, frame, cases, floor.meter, lambda new: differing(new) <= most)
 
 
 def _as_one_table(code: Code, frame: Frame, floor: Floor, subject: Subject) -> list[Code]:
@@ -180,7 +210,7 @@ def _as_one_table(code: Code, frame: Frame, floor: Floor, subject: Subject) -> l
     return list(islice(filter(floor.holds, tabulated(code, heads, Cases.joined(parts), frame.width)), 1))
 
 
-def _measured(code: Code, frame: Frame, fresh: Cases, hard: Cases) -> dict[str, float]:
+def _measured(code: Code, frame: Frame, fresh: Cases, hard: Cases) -> Row:
     shared = made = found = 0
     for cases in (hard, fresh):
         logits = logits_of(code, cases.inputs)

@@ -49,7 +49,12 @@ class Pruner:
                 break
             code = shorter
             if code.terms <= _SMALL:
-                code = refitted(expanded(code), cases, self.floor.meter, _REFIT_STEPS // 2)
+                code = expanded(code)
+                # Small programs are cheap to refit, and some of them climb back over the floor.
+                for _ in range(3 if code.terms <= _SMALL // 4 else 1):
+                    if self.floor.holds(code):
+                        break
+                    code = refitted(code, self.floor.working(), self.floor.meter, _REFIT_STEPS // 2)
             rungs.append(code)
             self.report("building the ladder", code.terms)
         return rungs
@@ -66,7 +71,6 @@ class Pruner:
             if not (holds := self.floor.holds(shorter)):
                 shorter = refitted(shorter, self.floor.working(), self.floor.meter, _REFIT_STEPS)
                 holds = self.floor.holds(shorter)
-            print("   ", stage, code.terms, shorter.terms, len(taken), holds, round(self.floor.meter.work, 1), *taken[-1]) if DEBUG else None
             if holds:
                 code, stride, failures = shorter, len(taken) * 3 // 2 + (not failures), max(0, failures - 1)
                 rungs.append(code)
@@ -128,6 +132,3 @@ def _divergence(run: Run, cases: Cases, before: Run) -> float:
 def _disagreement(run: Run, cases: Cases, before: Run) -> float:
     differing = cases.differences(run.logits).sum() / cases.inputs.scored.sum()
     return float(differing) + 1e-4 * _divergence(run, cases, before)
-
-
-DEBUG = False

@@ -38,6 +38,11 @@ def run(tokens: Any) -> np.ndarray:
 '''
 
 
+def require_room(folder: Path) -> None:
+    """A folder that holds other things may hold a `program.py` of the user's own."""
+    require_own_folder(folder, "tables.npz", "a program")
+
+
 def save(listing: Listing, text: str, longest: float, folder: Path) -> None:
     """Users' token names reach the file only through `repr`, in lists and in comments."""
     code, frame, tables, lines = listing.code, listing.frame, dict[str, np.ndarray](), []
@@ -58,7 +63,7 @@ def save(listing: Listing, text: str, longest: float, folder: Path) -> None:
     )
     packed = io.BytesIO()
     np.savez_compressed(packed, allow_pickle=False, **tables)
-    require_own_folder(folder, "tables.npz", "a program")
+    require_room(folder)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         write_file(folder / "tables.npz", packed.getvalue())

@@ -15,12 +15,12 @@ import pandas as pd
 from probes import Result
 from workbench.diagnosis import evidence
 from workbench.errors import is_refusal
-from workbench.findings import Figure, Table
+from workbench.findings import Figure, Listing, Table
 from workbench.subject import Subject
 from workbench.task import Task
 from workbench.threads import free_threads
 
-Items = tuple[str | Figure | Table, ...]
+Items = tuple[str | Figure | Listing | Table, ...]
 
 
 class Evidence(Result):

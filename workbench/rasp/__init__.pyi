@@ -1,5 +1,6 @@
 from . import library
 from .compiler.compiled import Compiled, compile
+from .decompiled import from_program
 from .diagnosis import Hypothesis, check
 from .language import (
     Selector,
@@ -26,6 +27,7 @@ __all__ = [
     "aggregate",
     "check",
     "compile",
+    "from_program",
     "indices",
     "length",
     "library",

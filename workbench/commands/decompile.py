@@ -1,0 +1,48 @@
+"""`python -m workbench decompile MODEL [--task FILE.py:TASK] [--out DIR]`"""
+
+import argparse
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+
+from workbench.arguments import Parser
+from workbench.commands.opening import add_model_arguments, open_model
+from workbench.user_code import reported
+
+
+def main(arguments: list[str]) -> None:
+    parser = Parser(
+        prog="python -m workbench decompile",
+        description="Find a short program that gives a transformer's answers, and check it.",
+    )
+    add_model_arguments(parser)
+    parser.add_argument("--out", type=Path, metavar="DIR", help="also write program.py and its tables there")
+    parser.add_argument(
+        "--agreement", type=float, default=0.99, help="the share of sequences to match; default: 0.99"
+    )
+    parser.add_argument("--seed", type=int, default=0, help="fixes the sequences that are drawn")
+    parser.add_argument("--effort", type=float, default=1.0, help="scales the search; default: 1")
+    given = parser.parse_args(arguments)
+    # Standard output holds the program alone, whatever a user's code prints.
+    with reported(), redirect_stdout(sys.stderr):
+        text = _decompiled(given)
+    print(text)
+
+
+def _decompiled(given: argparse.Namespace) -> str:
+    model, task, caveat = open_model(given)
+    if caveat:
+        print(f"notice: {caveat}")
+    from workbench.decompiler.passes import decompile
+    from workbench.decompiler.saving import require_room
+
+    if given.out:
+        require_room(given.out.expanduser())
+    program = decompile(model, task, given.agreement, given.seed, effort=given.effort, progress=True)
+    if given.out:
+        program.save(given.out)
+        print(f"wrote {given.out / 'program.py'}")
+    if program.doubt:
+        return str(program)
+    checked = program.verify(model, task, given.seed, given.effort / 4)
+    return f"{program}\n\n{program.shown_ladder().to_string()}\n\n{checked.summary()}"

@@ -1,0 +1,2 @@
+from workbench.shipped import DATA
+RECORDED = DATA / "programs" / "table.json"
