@@ -14,7 +14,18 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import busy, circuits, decoding, instruments, ioi, programs, published, recurrent, training, wiring
+from benchmarks import (
+    busy,
+    circuits,
+    decoding,
+    instruments,
+    ioi,
+    programs,
+    published,
+    recurrent,
+    training,
+    wiring,
+)
 from benchmarks.comparison import Comparison, timer
 from workbench.devices import describe_device, keep_freed_memory, resolve_device
 from workbench.training.graphs import own_stream

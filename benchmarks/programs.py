@@ -50,7 +50,9 @@ def _opened(folder: Path, name: str) -> tuple[nn.Module, wb.Task]:
         return run.model, run.task
     case = MODELS[name]
     if case.keywords:
-        return wb.adapt(OneLayer(torch.load(folder / name, "cpu", weights_only=True), **case.keywords)), case.task
+        return wb.adapt(
+            OneLayer(torch.load(folder / name, "cpu", weights_only=True), **case.keywords)
+        ), case.task
     return wb.import_model(folder / name, device="cpu"), case.task
 
 
@@ -64,7 +66,9 @@ def _row(folder: Path, name: str, agreement: float) -> dict[str, Any]:
     except Unsupported as refusal:
         return row | {"outcome": "refused", "reason": str(refusal)}
     row["seconds"] = round(time.process_time() - started, 1)
-    row["bytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    row["bytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
     row |= {name: getattr(program, name) for name in ("terms", "numbers", "agreement", "inputs", "mistakes")}
     row |= {
         "outcome": "none short" if program.doubt else "fully named" if program.named else "with tables",
@@ -74,14 +78,22 @@ def _row(folder: Path, name: str, agreement: float) -> dict[str, Any]:
     }
     if program.doubt:
         return row | {"reason": program.doubt}
-    return row | {"listing": program.listing(), "verified": program.verify(model, task, effort=0.25).summary()}
+    return row | {
+        "listing": program.listing(),
+        "verified": program.verify(model, task, effort=0.25).summary(),
+    }
 
 
 def _misses(row: dict[str, Any]) -> bool:
     if row["outcome"] == "refused":
         return bool(row["most_terms"])
     is_long = row["terms"] > (row["most_terms"] or row["terms"])
-    return is_long or row["agreement"] < row["asked"] or row["seconds"] > MOST_SECONDS or row["bytes"] > MOST_BYTES
+    return (
+        is_long
+        or row["agreement"] < row["asked"]
+        or row["seconds"] > MOST_SECONDS
+        or row["bytes"] > MOST_BYTES
+    )
 
 
 def run(folder: Path, out: Path | None) -> int:

@@ -112,7 +112,9 @@ class Cases:
     def __getitem__(self, rows: slice | Tensor) -> "Cases":
         inputs = self.inputs[rows]
         outputs = slice(inputs.asked.shape[1])
-        return replace(self, inputs=inputs, logits=self.logits[rows, outputs], truth=self.truth[rows, outputs])
+        return replace(
+            self, inputs=inputs, logits=self.logits[rows, outputs], truth=self.truth[rows, outputs]
+        )
 
     @cached_property
     def answers(self) -> Int[Tensor, "batch out"]:

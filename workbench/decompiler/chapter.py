@@ -1,2 +1,3 @@
 from workbench.shipped import DATA
+
 RECORDED = DATA / "programs" / "table.json"

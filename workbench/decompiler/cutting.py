@@ -52,7 +52,9 @@ def applied(cut: Cut, run: Run) -> Code:
         return tidied(_merged(code, cut.line, cut.reads[0]))
     if cut.kind == "linear":
         linear = code.changed({cut.line: _linear(run, cut.line)})
-        is_open = not any(code.is_sum(x) for line in code.of_kind("aggregate").values() for x in line.operands)
+        is_open = not any(
+            code.is_sum(x) for line in code.of_kind("aggregate").values() for x in line.operands
+        )
         return expanded(linear) if is_open else tidied(linear)
     lines = {}
     for name in code.lines if cut.kind == "variable" else [cut.line]:
@@ -98,7 +100,10 @@ def _mean_parts(run: Run, name: str, term: Term, kept: set[Reads]) -> Iterator[T
         return
     places = [True, everywhere] if len(reads) == 2 else [everywhere]
     for averaged in list(product([False, True], repeat=len(reads)))[1:]:
-        choices = [_constants(code, read) if is_mean else [read] for read, is_mean in zip(reads, averaged, strict=True)]
+        choices = [
+            _constants(code, read) if is_mean else [read]
+            for read, is_mean in zip(reads, averaged, strict=True)
+        ]
         if (new := next((each for each in product(*choices) if each in kept), None)) is None:
             continue
         table = term.table * (-1) ** (sum(averaged) + 1)

@@ -22,7 +22,9 @@ def ladder(table: pd.DataFrame, row: int) -> go.Figure:
         if table[column].notna().any():
             figure.add_scatter(x=table.terms.clip(lower=1), y=table[column], name=name, line_color=colour)
     ring = {"symbol": "circle-open", "size": 16, "color": theme.INK}
-    figure.add_scatter(x=[max(1, chosen.terms)], y=[chosen.agreement], mode="markers", marker=ring, name="this program")
+    figure.add_scatter(
+        x=[max(1, chosen.terms)], y=[chosen.agreement], mode="markers", marker=ring, name="this program"
+    )
     title = f"{chosen.terms:,} of {table.terms.max():,} terms agree with the model on {chosen.agreement:.1%} of sequences"
     theme.style(figure, title, "terms in the program", "share, on fresh inputs")
     ticks = [n * 10**power for power in range(7) for n in (1, 3)]
@@ -35,20 +37,32 @@ def heat_maps(listing: Listing, what: str) -> go.Figure:
     columns = min(_COLUMNS, len(tables))
     rows = math.ceil(len(tables) / columns)
     titles = [f"{name}, in {listing.names[listing.tables[name][0]]}" for name in tables]
-    figure = make_subplots(rows, columns, subplot_titles=titles, horizontal_spacing=0.1, vertical_spacing=0.36 / rows)
+    figure = make_subplots(
+        rows, columns, subplot_titles=titles, horizontal_spacing=0.1, vertical_spacing=0.36 / rows
+    )
     for number, table in enumerate(tables.values()):
         at, largest = {"row": number // columns + 1, "col": number % columns + 1}, table.abs().max().max()
-        colours = {"zmin": -largest, "zmax": largest, "colorscale": theme.DIVERGING, "showscale": not rows * columns - 1}
+        colours = {
+            "zmin": -largest,
+            "zmax": largest,
+            "colorscale": theme.DIVERGING,
+            "showscale": not rows * columns - 1,
+        }
         figure.add_heatmap(z=table.to_numpy(), name="", **colours, **at)
         figure.update_xaxes(**_axis(table.columns), **at)
         figure.update_yaxes(**_axis(table.index), autorange="reversed", showgrid=False, **at)
     title = f"{len(tables)} of the {len(listing.tables)} tables that have no name: blue is positive, orange negative"
-    return theme.style(figure.update_annotations(font_size=12), title, height=130 + (290 if columns > 1 else 400) * rows)
+    return theme.style(
+        figure.update_annotations(font_size=12), title, height=130 + (290 if columns > 1 else 400) * rows
+    )
 
 
 def entries(listing: Listing, what: str) -> pd.DataFrame:
     """The numbers that `heat_maps` draws."""
-    tables = {name: x.rename_axis(index="row", columns="column").stack() for name, x in _chosen(listing, what).items()}
+    tables = {
+        name: x.rename_axis(index="row", columns="column").stack()
+        for name, x in _chosen(listing, what).items()
+    }
     return pd.concat(tables, names=["table"]).rename("value").reset_index()
 
 
@@ -59,7 +73,9 @@ def _chosen(listing: Listing, what: str) -> dict[str, pd.DataFrame]:
 
     def rank(name: str) -> tuple[bool, bool]:
         line, term = listing.tables[name]
-        nameless = any(read != ONE and not listing.frame.labels(listing.code.origin(read)) for read in term.reads)
+        nameless = any(
+            read != ONE and not listing.frame.labels(listing.code.origin(read)) for read in term.reads
+        )
         return nameless, listing.code.lines[line].kind != "select"
 
     names = sorted(listing.tables, key=rank)[:_MOST_DRAWN] if what == "tables" else [what]
@@ -73,16 +89,25 @@ def _table(listing: Listing, name: str) -> pd.DataFrame:
     if len(sides) == 2:
         # Softmax ignores what a query adds to all its keys, unless each key is then divided by its scale.
         values = values - values.mean(0) * listing.code.is_histogram(term.reads[0])
-        sides = [(f"{role}: {text}", labels) for role, (text, labels) in zip(("key", "query"), sides, strict=True)]
+        sides = [
+            (f"{role}: {text}", labels) for role, (text, labels) in zip(("key", "query"), sides, strict=True)
+        ]
     elif listing.code.lines[line].kind == "lookup":
         values, sides = values + 1, [*sides, ("count", None)]
     else:
         sides.append(("class", frame.classes) if line == LOGITS else ("unit", None))
-    axes = (pd.Index(labels or range(n), name=text) for (text, labels), n in zip(sides, values.shape, strict=True))
+    axes = (
+        pd.Index(labels or range(n), name=text) for (text, labels), n in zip(sides, values.shape, strict=True)
+    )
     return pd.DataFrame(values.numpy(), *axes)
 
 
 def _axis(labels: pd.Index) -> dict[str, Any]:
     ticks = list(range(0, len(labels), math.ceil(len(labels) / _MOST_TICKS)))
     title = {"text": labels.name, "font_size": 11, "standoff": 4}
-    return {"title": title, "tickvals": ticks, "ticktext": [theme.text(labels[n]) for n in ticks], "tickfont_size": 10}
+    return {
+        "title": title,
+        "tickvals": ticks,
+        "ticktext": [theme.text(labels[n]) for n in ticks],
+        "tickfont_size": 10,
+    }

@@ -37,13 +37,17 @@ class Floor:
         n = self.n_working
         self._turn += 1
         shares = (self.drawn, n // 4), (self.hard, n // 2)
-        parts = [cases[(self._turn * k + torch.arange(min(k, len(cases)))) % len(cases)] for cases, k in shares]
+        parts = [
+            cases[(self._turn * k + torch.arange(min(k, len(cases)))) % len(cases)] for cases, k in shares
+        ]
         if self._missed:
             self._missed = [Cases.joined(self._missed[::-1])[: max(1, n // 4)]]
         return Cases.joined(parts + self._missed)
 
     def holds(self, code: Code) -> bool:
-        if not self._within(code, self._drawn, _ALLOWED_SHARE * (1 - self.agreement) * len(self.drawn), False):
+        if not self._within(
+            code, self._drawn, _ALLOWED_SHARE * (1 - self.agreement) * len(self.drawn), False
+        ):
             return False
         if self.agreement == 1:
             return self._within(code, self._hard, 0, False)

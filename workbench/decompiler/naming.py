@@ -80,7 +80,9 @@ def _by_distance(term: Term, line: Line) -> Term:
     slope = float(term.table[middle + 1] - term.table[middle]) if middle else 0.0
     if term.table.allclose(slope * distance.to(term.table), rtol=1e-3):
         return replace(term, rule=Rule("recent", "-abs(q - k)", 1, strength=-slope))
-    newest, rest, oldest = (float(term.table[min(middle + n, 2 * middle)]) for n in (0, -1, (line.window or 1) - 1))
+    newest, rest, oldest = (
+        float(term.table[min(middle + n, 2 * middle)]) for n in (0, -1, (line.window or 1) - 1)
+    )
     text = f"{newest:.3g} if k == q else {oldest:.3g} if k == q - {(line.window or 1) - 1} else {rest:.3g}"
     return replace(term, rule=Rule("window", text, 3))
 
@@ -146,9 +148,14 @@ def _thresholds(run: Run, name: str, source: str, answers: Tensor) -> Iterator[L
         weights = exact.round().to(rows)
         totals, classes = rows @ weights, answers.unique().tolist()
         classes.sort(key=lambda number: float(totals[answers == number].median()))
-        steps = [_best_step(totals[answers == low], totals[answers == high]) for low, high in pairwise(classes)]
+        steps = [
+            _best_step(totals[answers == low], totals[answers == high]) for low, high in pairwise(classes)
+        ]
         if steps == sorted(steps):
-            edges, bounds = torch.tensor([-torch.inf, *steps, torch.inf]).to(rows), rows.new_zeros(2, n_classes)
+            edges, bounds = (
+                torch.tensor([-torch.inf, *steps, torch.inf]).to(rows),
+                rows.new_zeros(2, n_classes),
+            )
             bounds[:, classes] = torch.stack([edges[:-1], edges[1:]])
             rule = Rule("threshold", "", int(weights.count_nonzero()) + len(steps))
             yield Line("threshold", source, (Term((name,), weights[:, None], rule),), after=bounds)

@@ -29,7 +29,9 @@ def transformer_in(model: nn.Module) -> HookedTransformer | EncoderDecoder:
     inner: Any = model
     while isinstance(inner, Adapted | nn.DataParallel) or hasattr(inner, "_orig_mod"):
         inner = inner._orig_mod if hasattr(inner, "_orig_mod") else inner.module
-    if any(isinstance(x, nn.RNNBase | nn.RNNCellBase | HookedGRU | GRUEncoderDecoder) for x in inner.modules()):
+    if any(
+        isinstance(x, nn.RNNBase | nn.RNNCellBase | HookedGRU | GRUEncoderDecoder) for x in inner.modules()
+    ):
         raise Unsupported(
             "a recurrent model has no attention to write as a program: use wb.diagnose, which extracts an "
             "automaton or a role scheme where the task has one"
@@ -56,7 +58,10 @@ def rewritten(subject: Subject) -> tuple[Code, Frame]:
     tokens, prefix, classes = list(range(len(task.vocab))), [], list(range(inner.cfg.d_vocab_out))
     if isinstance(adapted := subject.model, Adapted):
         tokens = tokens if adapted.table is None else adapted.table.tolist()[: len(tokens)]
-        prefix, classes = adapted.prefix.tolist(), classes if adapted.classes is None else adapted.classes.tolist()
+        prefix, classes = (
+            adapted.prefix.tolist(),
+            classes if adapted.classes is None else adapted.classes.tolist(),
+        )
     _require("positions in an input", width := subject.width + len(prefix), MOST_POSITIONS)
     learned = inner.cfg.n_ctx if inner.cfg.positions == "learned" else math.inf
     code = rewrite(inner, int(min(learned, 4 * width, MOST_POSITIONS)), tokens + prefix, classes)

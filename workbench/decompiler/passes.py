@@ -98,7 +98,9 @@ def _ladder(
     """The programs that are worth showing, shortest first, and the first of them that is good enough."""
     kept = mistakes_to_keep(agreement, mistakes := int(fresh.mistakes.sum() + hard.mistakes.sum()))
     # With a standard error to spare, so that the promise holds on other inputs too.
-    least, kept = (x + (x * (1 - x) / max(n, 1)) ** 0.5 for x, n in ((agreement, len(fresh)), (kept, mistakes)))
+    least, kept = (
+        x + (x * (1 - x) / max(n, 1)) ** 0.5 for x, n in ((agreement, len(fresh)), (kept, mistakes))
+    )
     *longer, whole = longer
     rows: dict[Code, Row] = {}
 
@@ -106,14 +108,18 @@ def _ladder(
         return rows[code]["agreement"] >= min(1, least) and not rows[code]["mistakes_matched"] < min(1, kept)
 
     for code in dict.fromkeys([*longer, *shorter]):
-        is_a_step = code in shorter or not any(map(passes, rows)) or code.terms >= 2.5 * max(x.terms for x in rows)
+        is_a_step = (
+            code in shorter or not any(map(passes, rows)) or code.terms >= 2.5 * max(x.terms for x in rows)
+        )
         if is_a_step and code.terms < whole.terms:
             rows[code] = _measured(code, frame, fresh, hard)
     rows = {code: rows[code] for code in sorted(rows, key=lambda code: code.terms)}
     rows[whole] = _measured(whole, frame, fresh, hard)
     chosen, shown = next(filter(passes, rows), whole), dict[Code, Row]()
     for code, row in rows.items():
-        adds = all(row["agreement"] > x["agreement"] - 0.005 and code.terms > x["terms"] for x in shown.values())
+        adds = all(
+            row["agreement"] > x["agreement"] - 0.005 and code.terms > x["terms"] for x in shown.values()
+        )
         shown |= {code: row} if adds or code in (chosen, whole) else {}
     return shown, chosen
 
@@ -205,7 +211,9 @@ def _as_one_table(code: Code, frame: Frame, floor: Floor, subject: Subject) -> l
         return []
     parts = [floor.drawn, floor.hard]
     # The task's own inputs seldom reach the extreme counts.
-    if (edits := Edits.of(subject, subject.task, _FITTING)) and len(spread := edits.reweighted(8 * len(floor.drawn))):
+    if (edits := Edits.of(subject, subject.task, _FITTING)) and len(
+        spread := edits.reweighted(8 * len(floor.drawn))
+    ):
         parts.append(frame.cases(subject, spread))
     return list(islice(filter(floor.holds, tabulated(code, heads, Cases.joined(parts), frame.width)), 1))
 

@@ -74,9 +74,16 @@ class Listing:
                 continue
             if line.kind == "lookup":
                 counted = self.frame.task.vocab[int(line.terms[0].table.argmax())]
-                yield f"answer = lookup(indices, count({self.names[line.reads[0]]}, {counted!r}), T1)".ljust(_COMMENT_COLUMN) + "  # all later parts"
+                yield (
+                    f"answer = lookup(indices, count({self.names[line.reads[0]]}, {counted!r}), T1)".ljust(
+                        _COMMENT_COLUMN
+                    )
+                    + "  # all later parts"
+                )
                 continue
-            parts = [self._term(line, t, tables.get((name, t.reads))) for t in line.terms if t.reads != (ONE,)]
+            parts = [
+                self._term(line, t, tables.get((name, t.reads))) for t in line.terms if t.reads != (ONE,)
+            ]
             opening, closing = self._brackets(name, line)
             start = f"{self.names[name]} = {opening}"
             rows = [f"{' ' * (len(start) - 2)}+ {part}" for part in parts[1:]]

@@ -102,7 +102,9 @@ class Program(Result):
     def listing(self) -> str:
         """The program in RASP's notation. A comment names the part of the model that each line comes from."""
         selects = self._code.of_kind("select").values()
-        sight = ["# Selects see no later position." + " Those of prompts see all." * bool(self._frame.prompts)]
+        sight = [
+            "# Selects see no later position." + " Those of prompts see all." * bool(self._frame.prompts)
+        ]
         sight *= any(line.causal for line in selects)
         sight += {f"# Selects see keys under {x.window} places away." for x in selects if x.window}
         return "\n".join([*sight, *self._listing.lines()])
@@ -123,7 +125,9 @@ class Program(Result):
         """The ladder as text, without the columns on mistakes if the model made none."""
         shown = self.ladder.assign(named=self.ladder["named"].map({True: "yes", False: "no"}))
         shown = shown if self.mistakes else shown.drop(columns=["mistakes_matched", "mistakes_real"])
-        shown = shown.map(lambda x: _percent(x) if isinstance(x, float) else x if isinstance(x, str) else f"{x:,}")
+        shown = shown.map(
+            lambda x: _percent(x) if isinstance(x, float) else x if isinstance(x, str) else f"{x:,}"
+        )
         return shown.rename(columns=lambda name: name.replace("_", " "))
 
     def plot(self, what: str = "tables") -> go.Figure:
@@ -147,9 +151,15 @@ class Program(Result):
         try:
             given = torch.as_tensor(tokens)
         except (TypeError, ValueError, RuntimeError):
-            raise InputError("tokens must be integers of shape [batch, pos]; task.encode reads text") from None
+            raise InputError(
+                "tokens must be integers of shape [batch, pos]; task.encode reads text"
+            ) from None
         tokens = as_tokens(given).cpu()
-        real = torch.ones_like(tokens).bool() if mask is None else torch.atleast_2d(torch.as_tensor(mask)).bool().cpu()
+        real = (
+            torch.ones_like(tokens).bool()
+            if mask is None
+            else torch.atleast_2d(torch.as_tensor(mask)).bool().cpu()
+        )
         if real.shape != tokens.shape or not real.any(1).all():
             raise InputError(f"the mask must have shape {list(tokens.shape)}, and keep a token in each row")
         require_tokens(tokens[real], len(self._frame.task.vocab), InputError)
@@ -169,8 +179,13 @@ class Program(Result):
         """Compare the program with a model, on this task or on a variant of it, as completely as is feasible."""
         with free_threads(), torch.no_grad():
             subject: Subject[Task] = Subject.of(model, task, seed, effort)
-            if (tuple(task.vocab), task.n_classes) != (tuple(self._frame.task.vocab), self._frame.task.n_classes):
-                raise InputError("the task's tokens or classes are not the program's: pass its task, or a `vary`")
+            if (tuple(task.vocab), task.n_classes) != (
+                tuple(self._frame.task.vocab),
+                self._frame.task.n_classes,
+            ):
+                raise InputError(
+                    "the task's tokens or classes are not the program's: pass its task, or a `vary`"
+                )
             self._require_length(subject.width)
             return verified(self._code, replace(self._frame, task=task), subject)
 
@@ -191,7 +206,9 @@ class Program(Result):
 
     def _require_length(self, length: int) -> None:
         if length > (most := self._longest - self._frame.prefix):
-            raise InputError(f"the input has {length} tokens, and the program's tables cover {most}; shorten it")
+            raise InputError(
+                f"the input has {length} tokens, and the program's tables cover {most}; shorten it"
+            )
 
 
 def _percent(share: float) -> str:

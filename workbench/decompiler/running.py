@@ -33,7 +33,9 @@ class Inputs:
         """These rows, without the padding that all of them have."""
         parts = {field.name: getattr(self, field.name)[rows] for field in fields(self)}
         width, outputs = (max(1, int(parts[name].any(0).sum())) for name in ("real", "scored"))
-        return type(self)(**{n: x[:, : width if n in ("tokens", "real") else outputs] for n, x in parts.items()})
+        return type(self)(
+            **{n: x[:, : width if n in ("tokens", "real") else outputs] for n, x in parts.items()}
+        )
 
 
 @dataclass
@@ -121,7 +123,9 @@ class Run:
         if name == TOKENS:
             numbers = tokens if everywhere else tokens.gather(1, numbers)
         # Positions past the batch's last are left out, and `_times` skips their rows of a table.
-        return torch.eye(tokens.shape[1] if name == INDICES else self.code.sizes[name], dtype=self.dtype)[numbers]
+        return torch.eye(tokens.shape[1] if name == INDICES else self.code.sizes[name], dtype=self.dtype)[
+            numbers
+        ]
 
     def _line(self, line: Line, everywhere: bool) -> Tensor:
         if line.kind == "divide":
@@ -162,7 +166,9 @@ class Run:
                 parts.append(terms[0].table[self._distance(everywhere) + self.code.sizes[DISTANCE] // 2])
                 continue
             keys = self.value(key, True)
-            asks = [self._times(self.value(t.reads[1], everywhere), t.table[: keys.shape[2]].T) for t in terms]
+            asks = [
+                self._times(self.value(t.reads[1], everywhere), t.table[: keys.shape[2]].T) for t in terms
+            ]
             queries = sum(asks[1:], asks[0])
             if line.rotary:
                 queries, keys = self._rotated(queries, everywhere), self._rotated(keys, True)
@@ -171,7 +177,9 @@ class Run:
 
     def _rotated(self, x: Tensor, everywhere: bool) -> Tensor:
         places, width = self._places(everywhere), x.shape[2]
-        units = torch.eye(2, dtype=self.dtype)[0].repeat(width // 2).expand(1, self.inputs.real.shape[1], 1, -1)
+        units = (
+            torch.eye(2, dtype=self.dtype)[0].repeat(width // 2).expand(1, self.inputs.real.shape[1], 1, -1)
+        )
         turns = torch.view_as_complex(rotate(units, 0)[0, :, 0].unflatten(-1, (-1, 2)))[places]
         pairs = torch.view_as_complex(x.unflatten(-1, (-1, 2)).contiguous())
         return torch.view_as_real(pairs * turns).flatten(-2)

@@ -93,7 +93,9 @@ def _expression(listing: Listing, name: str, line: Line, tables: dict[str, np.nd
         return f"{after}[lookup({parts[0]}, T['T1'])]"
     if line.kind == "select":
         sight = ["(distance >= 0)"] * line.causal + [f"(abs(distance) < {line.window})"] * bool(line.window)
-        return f"attend({total}, {' & '.join(sight) or 'np.ones((1, n), bool)'}{', hard=True' * line.is_hard})"
+        return (
+            f"attend({total}, {' & '.join(sight) or 'np.ones((1, n), bool)'}{', hard=True' * line.is_hard})"
+        )
     if line.kind == "map":
         return f"{listing.code.activation}({total}) @ {after}"
     call = {"scale": "rms", "threshold": "threshold"}.get(line.kind)

@@ -57,11 +57,16 @@ class Verification(Result):
         tried = {"inputs": (self.disagreements, self.inputs), "searches": (self.found, self.searched)}
         shares = {f"{n:,} {name}": differ / n for name, (differ, n) in tried.items() if n}
         figure = go.Figure(go.Bar(x=list(shares), y=list(shares.values()), marker_color=theme.BLUE))
-        return theme.style(figure, self.summary(), y="share with a disagreement").update_yaxes(tickformat=".1%")
+        return theme.style(figure, self.summary(), y="share with a disagreement").update_yaxes(
+            tickformat=".1%"
+        )
 
 
 def verified(code: Code, frame: Frame, subject: Subject) -> Verification:
-    edits, most = Edits.of(subject, subject.task, _STREAM), subject.rows(4, subject.width, 2**12, _MOST_LISTED)
+    edits, most = (
+        Edits.of(subject, subject.task, _STREAM),
+        subject.rows(4, subject.width, 2**12, _MOST_LISTED),
+    )
     method, batch = "exhaustive", edits and every_input(edits, most)
     if edits and batch is None and _sees_counts_alone(code, subject):
         method, batch = "symmetry", _one_of_each_class(edits, most)
@@ -78,7 +83,9 @@ def verified(code: Code, frame: Frame, subject: Subject) -> Verification:
         return torch.stack([margins, cases.mistakes.sum(1), (cases.mistakes & ~differs).sum(1)]).double()
 
     step = max(16, 64 * _AT_ONCE // subject.width // max(1, len(frame.classes) // 32))
-    margins, mistakes, matched = torch.cat([compared(batch[n : n + step]) for n in range(0, len(batch), step)], 1)
+    margins, mistakes, matched = torch.cat(
+        [compared(batch[n : n + step]) for n in range(0, len(batch), step)], 1
+    )
     examples, starts, found = [batch[margins < 0]], batch[:0], 0
     if edits and method == "sampling" and (margins >= 0).any():
         starts = batch[margins.argsort(stable=True)[int((margins < 0).sum()) :][:_CHAINS]]
@@ -134,7 +141,10 @@ def _one_of_each_class(edits: Edits, most: int) -> Batch | None:
     letters, scored = edits.alphabet[free].any(0).nonzero()[:, 0].tolist(), samples.targets != UNSCORED
     is_free = real_tokens(samples).all() and edits.alphabet[free][:, letters].all()
     n_classes = len(letters) * math.comb(len(free) - 1 + len(letters), len(letters))
-    if not (is_free and scored.shape == samples.tokens.shape and (scored == scored[0]).all()) or n_classes > most:
+    if (
+        not (is_free and scored.shape == samples.tokens.shape and (scored == scored[0]).all())
+        or n_classes > most
+    ):
         return None
     before = (each for n in range(len(free)) for each in combinations_with_replacement(letters, n))
     rows = [[*each, *[last] * (len(free) - len(each))] for each in before for last in letters]

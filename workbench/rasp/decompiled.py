@@ -110,7 +110,9 @@ class _Translator:
             return abs(query - key) < (line.window or 0)
 
         parts = [select(*map(self.value, term.reads), self._predicate(term)) for term in line.terms]
-        parts += [select(indices, indices, "<=")] * line.causal + [select(indices, indices, near)] * bool(line.window)
+        parts += [select(indices, indices, "<=")] * line.causal + [select(indices, indices, near)] * bool(
+            line.window
+        )
         return reduce(and_, parts) if parts else select(indices, indices, always)
 
     def _predicate(self, term: Term) -> Any:

@@ -13,6 +13,7 @@ from torch import nn
 import workbench as wb
 from workbench import rasp
 from workbench.__main__ import main
+from workbench.models.affine import concat
 from workbench.models.builder import Builder
 
 NAMES = ("'''\nraise SystemExit  # {0}", "<b>&</b>", '"""\\')
@@ -125,24 +126,17 @@ def test_a_weighted_mean_is_named_and_checked_by_symmetry():
 
 
 def test_a_search_finds_a_disagreement_that_sampling_misses():
-    model, task = balance_model(), Balance(length=40)
-    whole = wb.decompile(model, task, **QUICK).rung(-1)
-    # Only a mean near 2, from almost nothing but `leap`, reaches this class.
-    model.unembed.W_U.data[:, 0], model.unembed.b_U.data[0] = 2 * model.W_U.data[:, 2], -150
-    only_last = Balance.label
-
     class Rising(Balance):
         def label(self, tokens, mask=None):
-            targets = only_last(self, tokens).targets
-            asked = (torch.arange(self.length) == self.length - 1) & (targets == 2)
-            return wb.Batch(tokens, targets.where(asked, -100))
+            is_asked = (torch.arange(self.length) == self.length - 1) & ((tokens == 2).sum(1, True) > 20)
+            return wb.Batch(tokens, super().label(tokens).targets.where(is_asked, -100))
 
-    model = balance_model()
-    whole._codes[-1].lines["logits"].terms[0].table[0, 0] = -150
-    for term, twice in ((t, 2 * t.table[:, 2]) for t in whole._codes[-1].lines["logits"].terms[1:]):
-        term.table[:, 0] = twice
-    checked = whole.verify(model, Rising(length=40))
+    program, other = wb.decompile(balance_model(), Balance(), **QUICK), balance_model()
+    # Only a mean over 1.3, from almost nothing but `leap`, reaches this class.
+    other.unembed.W_U.data[:, 1], other.unembed.b_U.data[1] = 2 * other.W_U.data[:, 2], -130
+    checked = program.verify(other, Rising(length=50))
     assert (checked.method, checked.disagreements) == ("sampling", 0) and checked.found > 0
+    assert ((checked.examples.tokens == 2).sum(1) > 32).all()
 
 
 def test_rasp_from_a_named_program_compiles(previous):
@@ -179,7 +173,9 @@ def test_names_stay_text_in_figures_and_notebooks(previous, tmp_path):
 def test_predict_skips_padding_on_either_side(previous):
     tokens, mask = torch.tensor([[9, 2, 0, 1], [2, 0, 1, 9]]), torch.tensor([[0, 1, 1, 1], [1, 1, 1, 0]])
     answers = previous.predict(tokens, mask)
-    assert answers[0, 2:].tolist() == answers[1, 1:3].tolist() == [2, 0] and (answers[mask == 0] == -100).all()
+    assert (
+        answers[0, 2:].tolist() == answers[1, 1:3].tolist() == [2, 0] and (answers[mask == 0] == -100).all()
+    )
 
 
 @pytest.mark.parametrize(
@@ -198,23 +194,24 @@ def test_an_adapted_model_is_read_and_comes_back_as_it_was(dtype):
 
     inner = previous_token_model().to(dtype).train()
     before = {name: weight.clone() for name, weight in inner.state_dict().items()}
-    model, batch = wb.adapt(inner, [2, 0, 1], prefix=[1], classes=[2, 0, 1]), Shorter().sample(50, device="cpu")
+    model, batch = (
+        wb.adapt(inner, [2, 0, 1], prefix=[1], classes=[2, 0, 1]),
+        Shorter().sample(50, device="cpu"),
+    )
     assert wb.decompile(model, Shorter(), **QUICK).predict(batch.tokens)[:, 1:].equal(batch.targets[:, 1:])
     assert inner.training and all(x.equal(before[name]) for name, x in inner.state_dict().items())
     assert all(weight.grad is None and weight.dtype == dtype for weight in inner.parameters())
 
 
 def test_a_count_that_is_decoded_becomes_one_table(tmp_path):
-    shares = sorted({ones / n for n in range(1, 9) for ones in range(n + 1)})
     builder = Builder(2, 8)
     token, place = builder.store("token", builder.token()), builder.store("place", builder.position())
     mean = builder.store("mean", builder.attend(0, 0 * token, token, token[1]))
-    odd = 0 * mean
-    for n, ones in ((n, ones) for n in range(1, 9) for ones in range(1, n + 1, 2)):
-        for offset, weight in ((-1, 1.0), (0, -2.0), (1, 1.0)):
-            odd = odd + builder.relu(0, n * mean - ones - offset - 20 * (1 - place[n - 1]), [[weight]])
-    model = builder.build(builder.store("odd", odd) @ [-9.0, 9.0] + [9.0, 0], causal=True, device="cpu")
-    assert len(shares) > 8 and wb.accuracy(model, Parity()) == 1
+    odd = [(n, ones) for n in range(1, 9) for ones in range(1, n + 1, 2)]
+    # Three units make a peak at one odd count, at one position.
+    units = [n * mean - ones - side - 20 * (1 - place[n - 1]) for n, ones in odd for side in (-1, 0, 1)]
+    peaks = builder.store("odd", builder.relu(0, concat(*units), [[1.0], [-2.0], [1.0]] * len(odd)))
+    model = builder.build(peaks @ [-9.0, 9.0] + [9.0, 0], causal=True, device="cpu")
     program, batch = wb.decompile(rotated(model), Parity(), **QUICK), Parity().sample(200, device="cpu")
     assert "lookup(indices, count(mean_tokens, '1'), T1)" in str(program)
     program.save(tmp_path)
@@ -223,7 +220,11 @@ def test_a_count_that_is_decoded_becomes_one_table(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", [name if name == "histogram" else pytest.param(name, marks=pytest.mark.slow) for name in rasp.library.PROGRAMS]
+    "name",
+    [
+        name if name == "histogram" else pytest.param(name, marks=pytest.mark.slow)
+        for name in rasp.library.PROGRAMS
+    ],
 )
 def test_a_compiled_program_comes_back(name):
     source, symbols = rasp.library.PROGRAMS[name], rasp.library.BRACKETS.get(name, "abc")
@@ -287,7 +288,10 @@ def test_a_diagnosis_holds_the_program_or_says_what_to_call(tmp_path):
 
 
 def test_the_command_prints_saves_and_shows_progress(tmp_path, capsys):
-    main(["decompile", "binding-reverse-transformer", "--effort", "0.05", "--out", str(tmp_path / "out")])
+    torch.save(previous_token_model().state_dict(), tmp_path / "model.pt")
+    given = [str(tmp_path / "model.pt"), "--task", f"{__file__}:Previous", "--no-norm", "--attn-scale", "1"]
+    main(["decompile", *given, "--effort", "0.05", "--out", str(tmp_path / "out")])
     printed = capsys.readouterr()
-    assert "k == 5 - q" in printed.out and "differ on 0 of" in printed.out and "cutting" in printed.err
-    assert runpy.run_path(str(tmp_path / "out/program.py"))["run"]("3 1 4 1 5 9").tolist() == [9, 5, 1, 4, 1, 3]
+    assert "k == q - 1" in printed.out and "differ on 0 of all 729" in printed.out
+    assert "cutting" in printed.err and "cutting" not in printed.out
+    assert runpy.run_path(str(tmp_path / "out/program.py"))["run"]([1, 2, 0])[1:].tolist() == [1, 2]

@@ -52,7 +52,10 @@ def random_model(seed):
     decoder = {"n_prompts": 3, "decoder_layers": draw.choice([1, 2]), "decoder_d_mlp": draw.choice([0, 5])}
     has_decoder = seed % 5 == 4
     cfg = wb.EncoderDecoderConfig(**settings | decoder | {"n_layers": 1}) if has_decoder else None
-    model, generator = (cfg or wb.TransformerConfig(**settings)).build(seed), torch.Generator().manual_seed(seed)
+    model, generator = (
+        (cfg or wb.TransformerConfig(**settings)).build(seed),
+        torch.Generator().manual_seed(seed),
+    )
     for name, weight in model.named_parameters():
         if ".b_" in name:
             weight.data += torch.randn(weight.shape, generator=generator) / 2
@@ -72,7 +75,9 @@ def test_the_rewrite_gives_the_logits(seed, tmp_path):
         ours = logits_of(form, inputs)[inputs.scored]
         torch.testing.assert_close(ours, model(batch.tokens, batch.mask)[scored], atol=1e-4, rtol=0)
         save(Listing(form, frame, {}), "\n".join(Listing(form, frame, {}).lines()), 7, tmp_path)
-        saved = runpy.run_path(str(tmp_path / "program.py"))["logits"](batch.tokens[0, batch.mask[0]].tolist())
+        saved = runpy.run_path(str(tmp_path / "program.py"))["logits"](
+            batch.tokens[0, batch.mask[0]].tolist()
+        )
         torch.testing.assert_close(torch.tensor(saved), alone.double(), atol=1e-4, rtol=0)
 
 
