@@ -4,6 +4,7 @@ Each runs in a process of its own, which gives its memory. The table goes to `da
 """
 
 import multiprocessing
+import re
 import resource
 import sys
 import time
@@ -25,8 +26,8 @@ from workbench.files import write_json
 
 MOST_SECONDS, MOST_BYTES = 120, 4e9
 MOST_TERMS = {
-    "arena/cumsum_model.pt": 5,
-    "arena/palindrome_classifier.pt": 40,
+    "arena/cumsum": 5,
+    "arena/palindrome": 40,
     "huang/majority": 5,
     "huang/copy": 8,
     "huang/interleaved": 50,
@@ -41,7 +42,11 @@ HUANG = {
     "huang/interleaved-brittle": "none",
 }
 # Its inputs are few enough to ask for every answer.
-EXACTLY = "gross/undertrained.safetensors"
+EXACTLY = "gross/undertrained"
+
+
+def _short(name: str) -> str:
+    return re.sub(r"(_model|_classifier)?\.\w+$", "", name)
 
 
 def _opened(folder: Path, name: str) -> tuple[nn.Module, wb.Task]:
@@ -59,6 +64,7 @@ def _opened(folder: Path, name: str) -> tuple[nn.Module, wb.Task]:
 def _row(folder: Path, name: str, agreement: float) -> dict[str, Any]:
     with redirect_stdout(sys.stderr):
         model, task = _opened(folder, name)
+    name = _short(name)
     row = {"model": name, "asked": agreement, "huang": HUANG.get(name), "most_terms": MOST_TERMS.get(name)}
     started = time.process_time()
     try:
@@ -76,6 +82,7 @@ def _row(folder: Path, name: str, agreement: float) -> dict[str, Any]:
         "mistakes_matched": program.mistakes_matched,
         "mistakes_real": float(program.ladder["mistakes_real"][program._row]),
     }
+    row |= _also(name, program, model, task, agreement)
     if program.doubt:
         return row | {"reason": program.doubt}
     return row | {
@@ -84,9 +91,49 @@ def _row(folder: Path, name: str, agreement: float) -> dict[str, Any]:
     }
 
 
+def _also(name: str, program: wb.Program, model: nn.Module, task: wb.Task, asked: float) -> dict[str, Any]:
+    """What else is expected of one model's program, and whether it holds."""
+    if name in ("arena/cumsum", "huang/majority"):
+        return {"also": "fully named", "holds": program.named}
+    if name == "huang/copy":
+        batch = task.sample(200, seed=1, device="cpu")
+        compiled = wb.rasp.compile(wb.rasp.from_program(program), task.vocab, 102, device="cpu")
+        given = compiled.run(text.split() for text in task.decode(batch))
+        pairs = (
+            pair
+            for row in zip(given, batch.targets.tolist(), strict=True)
+            for pair in zip(*row, strict=False)
+        )
+        holds = all(answer == str(target) for answer, target in pairs if target >= 0)
+        return {"also": "compiled again, it copies 200 fresh sequences exactly", "holds": holds}
+    if name == "arena/palindrome":
+        holds = program.mistakes_matched >= 0.9 and "but not at q = 17, 19" in program.listing()
+        return {"also": "matches 90% of mistakes, and has no mirror at 17 and 19", "holds": holds}
+    if name == "parity-100":
+        shifts = [shift for shift in task.shifts().values() if shift.length == task.length]
+        checks = [program.verify(model, shift, effort=0.1) for shift in shifts]
+        least = min(check.mistakes_matched / check.mistakes for check in checks)
+        return {"also": f"matches at least {least:.1%} of mistakes under each shift", "holds": least >= 0.9}
+    if name == "counting-64-brackets":
+        study: Any = wb.diagnose(model, task)
+        bias = study.bias.table.query("is_bias")["token"].tolist()
+        shown = re.findall(r"prompt \d attends to '(.)'", program.listing())
+        return {
+            "also": f"the prompts attend most to the bias tokens {' '.join(bias)}",
+            "holds": shown == bias,
+        }
+    if name == EXACTLY and asked == 1:
+        check = program.verify(model, task)
+        holds = (check.inputs, check.disagreements, check.mistakes_matched) == (4096, 0, 50)
+        return {"also": "all 4,096 inputs, with all 50 mistakes", "holds": holds}
+    return {}
+
+
 def _misses(row: dict[str, Any]) -> bool:
     if row["outcome"] == "refused":
         return bool(row["most_terms"])
+    if not row.get("holds", True):
+        return True
     is_long = row["terms"] > (row["most_terms"] or row["terms"])
     return (
         is_long
@@ -101,7 +148,11 @@ def run(folder: Path, out: Path | None) -> int:
         print(f"error: {folder} has no {missing[0]}; docs/diagnose.md lists the models", file=sys.stderr)
         return 2
     shipped = wb.zoo().query("model in ['transformer', 'encoder-decoder']")["name"]
-    asked = [(name, share) for name in (*MODELS, *shipped) for share in (0.99, 1.0)[: 1 + (name == EXACTLY)]]
+    asked = [
+        (name, share)
+        for name in (*MODELS, *shipped)
+        for share in (0.99, 1.0)[: 1 + (_short(name) == EXACTLY)]
+    ]
     rows = []
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         for name, agreement in asked:
@@ -110,7 +161,8 @@ def run(folder: Path, out: Path | None) -> int:
             print(name, row["outcome"], *shown, *["missed"] * _misses(row), sep=", ", flush=True)
     facts = {
         "command": "python -m benchmarks programs FOLDER",
-        "hardware": f"{describe_device(torch.device('cpu'))}, torch limited to {torch.get_num_threads()} thread(s)",
+        "hardware": describe_device(torch.device("cpu")),
+        "threads": torch.get_num_threads(),
         "rows": [{key: value for key, value in row.items() if not pd.isna(value)} for row in rows],
     }
     (out or RECORDED).parent.mkdir(parents=True, exist_ok=True)

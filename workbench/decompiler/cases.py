@@ -44,10 +44,12 @@ class Frame:
     """The number of targets, unless there is one for each token."""
     classes: tuple[str, ...]
 
-    def labels(self, origin: str) -> Sequence[str | int] | None:
+    def labels(self, origin: str) -> Sequence[str | int]:
         """What each axis of an input variable stands for. A map's axes have no names."""
         tokens = (*self.task.vocab, *(f"prefix {number}" for number in range(self.prefix)))
-        return {TOKENS: tokens, INDICES: range(self.width), PROMPTS: range(self.prompts)}.get(origin)
+        return (
+            tokens if origin == TOKENS else range({INDICES: self.width, PROMPTS: self.prompts}.get(origin, 0))
+        )
 
     def inputs(self, batch: Batch) -> tuple[Inputs, Int[Tensor, "batch out"]]:
         """With the column of the targets that each asked output answers."""

@@ -25,7 +25,7 @@ def ladder(table: pd.DataFrame, row: int) -> go.Figure:
     figure.add_scatter(
         x=[max(1, chosen.terms)], y=[chosen.agreement], mode="markers", marker=ring, name="this program"
     )
-    title = f"{chosen.terms:,} of {table.terms.max():,} terms agree with the model on {chosen.agreement:.1%} of sequences"
+    title = f"A program of {chosen.terms:,} terms matches the model on {chosen.agreement:.1%} of sequences"
     theme.style(figure, title, "terms in the program", "share, on fresh inputs")
     ticks = [n * 10**power for power in range(7) for n in (1, 3)]
     figure.update_xaxes(type="log", tickvals=ticks).update_yaxes(range=[-0.03, 1.05], tickformat=".0%")
@@ -51,7 +51,7 @@ def heat_maps(listing: Listing, what: str) -> go.Figure:
         figure.add_heatmap(z=table.to_numpy(), name="", **colours, **at)
         figure.update_xaxes(**_axis(table.columns), **at)
         figure.update_yaxes(**_axis(table.index), autorange="reversed", showgrid=False, **at)
-    title = f"{len(tables)} of the {len(listing.tables)} tables that have no name: blue is positive, orange negative"
+    title = f"Tables without a name ({len(tables)} of {len(listing.tables)}): blue is high, orange is low"
     return theme.style(
         figure.update_annotations(font_size=12), title, height=130 + (290 if columns > 1 else 400) * rows
     )
@@ -111,3 +111,21 @@ def _axis(labels: pd.Index) -> dict[str, Any]:
         "ticktext": [theme.text(labels[n]) for n in ticks],
         "tickfont_size": 10,
     }
+
+
+def sizes(table: pd.DataFrame) -> go.Figure:
+    """Each recorded model's terms, before and after."""
+    table, figure = table.sort_values("terms", ascending=False), go.Figure()
+    figure.add_scatter(x=table.unpruned, y=table.model, name="whole model", marker_color=theme.LIGHT_GREY)
+    for outcome, colour in {
+        "fully named": theme.GREEN,
+        "with tables": theme.BLUE,
+        "none short": theme.VERMILION,
+    }.items():
+        part = table[table.outcome == outcome]
+        figure.add_scatter(x=part.terms, y=part.model, name=outcome, marker_color=colour)
+    title = f"{(table.outcome != 'none short').sum()} of {len(table)} models have a short program"
+    theme.style(
+        figure.update_traces(mode="markers", marker_size=9), title, "terms", height=150 + 19 * len(table)
+    )
+    return figure.update_xaxes(type="log", dtick=1).update_yaxes(dtick=1)

@@ -62,7 +62,7 @@ def _selects(run: Run, frame: Frame, name: str) -> Iterator[Line]:
             soft.append(line.with_terms([*others, _by_distance(term, line)]))
         if (pair := _histograms(code, term)) is None:
             continue
-        (key, query), labels = map(code.origin, pair), frame.labels(code.origin(pair[0])) or ()
+        (key, query), labels = map(code.origin, pair), frame.labels(code.origin(pair[0]))
         flow, even = flow_of(run, name, *pair), flow_of(run, name, *pair, even=True)
         for gain, relation in closest(key, query, labels, flow, even)[:2]:
             amended = excepted(relation, labels, flow)
@@ -106,7 +106,7 @@ def _readouts(run: Run, frame: Frame, cases: Cases) -> Iterator[Line]:
     for name in (name for name in code.lines if code.is_histogram(name) and code.origin(name) != INDICES):
         after = list(code.lines)[list(code.lines).index(name) :]
         sources = (code.lines[each].source for each in after if code.lines[each].kind == "map")
-        source, labels = " ".join([*sources, "unembed"]), frame.labels(code.origin(name)) or ()
+        source, labels = " ".join([*sources, "unembed"]), frame.labels(code.origin(name))
         if code.origin(name) == TOKENS:
             for term in _largest(name, labels, frame.classes, answers):
                 yield Line("sum", source, (replace(term, table=term.table.to(run.dtype)),))

@@ -21,7 +21,7 @@ def notes_on(run: Run, frame: Frame) -> dict[str, list[str]]:
 
 
 def _by_token(run: Run, frame: Frame, name: str) -> Iterator[str]:
-    tokens = frame.labels(TOKENS) or ()
+    tokens = frame.labels(TOKENS)
     if len(tokens) > _MOST_TOKENS:
         return
     if frame.prompts and name not in run.code.everywhere:

@@ -87,7 +87,7 @@ def decompiled(
     report("measuring", longer[0].terms, floor.meter.work / budget)
     rows, chosen = _ladder(longer, shorter, frame, fresh, held_out, agreement)
     ladder, codes = pd.DataFrame(rows.values()), tuple(rows)
-    mistakes, doubt = int(fresh.mistakes.sum() + held_out.mistakes.sum()), _doubt(chosen, fresh, agreement)
+    mistakes, doubt = int(fresh.mistakes.sum() + held_out.mistakes.sum()), _doubt(chosen, fresh)
     sample = Cases.joined([fresh[:256], held_out[:256]])
     return Program(ladder, len(fresh), mistakes, doubt, codes.index(chosen), codes, frame, sample)
 
@@ -235,11 +235,11 @@ def _measured(code: Code, frame: Frame, fresh: Cases, hard: Cases) -> Row:
     }
 
 
-def _doubt(code: Code, fresh: Cases, agreement: float) -> str | None:
+def _doubt(code: Code, fresh: Cases) -> str | None:
     truth = fresh.truth[fresh.inputs.scored]
     right, guess = 1 - fresh.mistakes.sum() / len(truth), truth.bincount().max() / len(truth)
     if right - guess < (1 - guess) / 10:
-        return f"the model has no algorithm to read, with {right:.0%} of its answers right and {guess:.0%} for a guess"
+        return f"the model gets {right:.0%} of answers right, and a fixed guess {guess:.0%}"
     if code.terms > MOST_TERMS:
-        return f"none of up to {MOST_TERMS} terms was found that keeps {agreement * 100:g}% agreement and the mistakes"
+        return f"the search did not get under {MOST_TERMS} terms at this agreement"
     return None

@@ -109,7 +109,7 @@ class Listing:
             return f"{times}{call}({', '.join(reads)}, {term.rule.text if term.rule else table})"
         if not term.rule:
             return f"project({reads[0]}, {table})"
-        labels = self.frame.labels(self.code.origin(term.reads[0])) or ()
+        labels = self.frame.labels(self.code.origin(term.reads[0]))
         weights = dict(zip(labels, term.table.sum(1).tolist(), strict=True))
         if line.kind == "threshold":
             return f"project({reads[0]}, { ({label: int(w) for label, w in weights.items() if w}) })"

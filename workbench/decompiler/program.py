@@ -35,7 +35,7 @@ MOST_TERMS = 100
 
 @dataclass(frozen=True, eq=False)
 class Program(Result):
-    """One rung of a ladder of programs. `ladder` has a row for each, measured on inputs that none was fitted to.
+    """One of several programs. `ladder` has a row for each, measured on inputs that none was fitted to.
 
     Its columns are terms, numbers, named, agreement (the share of sequences on which all answers are the
     model's), mistakes_matched (the share of the model's wrong answers that the program gives too) and
@@ -93,10 +93,10 @@ class Program(Result):
         tables = "fully named" if self.named else f"with {self.numbers:,} numbers in tables"
         text = (
             f"A program of {size}, {tables}, gives all the model's answers on "
-            f"{_percent(self.agreement)} of {self.inputs:,} fresh sequences."
+            f"{percent(self.agreement)} of {self.inputs:,} fresh sequences."
         )
         if self.mistakes:
-            text += f" It makes {_percent(self.mistakes_matched)} of {self.mistakes:,} mistakes found in the model."
+            text += f" It shares {percent(self.mistakes_matched)} of {self.mistakes:,} mistakes found."
         return f"No short program found: {self.doubt}. {text}" if self.doubt else text
 
     def listing(self) -> str:
@@ -126,7 +126,7 @@ class Program(Result):
         shown = self.ladder.assign(named=self.ladder["named"].map({True: "yes", False: "no"}))
         shown = shown if self.mistakes else shown.drop(columns=["mistakes_matched", "mistakes_real"])
         shown = shown.map(
-            lambda x: _percent(x) if isinstance(x, float) else x if isinstance(x, str) else f"{x:,}"
+            lambda x: percent(x) if isinstance(x, float) else x if isinstance(x, str) else f"{x:,}"
         )
         return shown.rename(columns=lambda name: name.replace("_", " "))
 
@@ -176,7 +176,7 @@ class Program(Result):
         save(self._listing, f"{self.summary()}\n\n{self.listing()}", self._longest, Path(folder).expanduser())
 
     def verify(self, model: nn.Module, task: Task, seed: int = 0, effort: float = 1.0) -> Verification:
-        """Compare the program with a model, on this task or on a variant of it, as completely as is feasible."""
+        """Compare the program with a model, on the task or a variant of it, as fully as is feasible."""
         with free_threads(), torch.no_grad():
             subject: Subject[Task] = Subject.of(model, task, seed, effort)
             if (tuple(task.vocab), task.n_classes) != (
@@ -211,6 +211,6 @@ class Program(Result):
             )
 
 
-def _percent(share: float) -> str:
+def percent(share: float) -> str:
     """Rounded down, so that only a perfect score reads 100%."""
     return "" if math.isnan(share) else f"{math.floor(share * 1000 + 1e-9) / 10:g}%"

@@ -41,9 +41,10 @@ def rewrite(
     elif cfg.positions == "sinusoidal":
         stream[INDICES] = positions.sinusoidal(torch.arange(longest), cfg.d_model, writer.dtype)
     sizes = {ONE: 1, TOKENS: len(tokens), INDICES: longest, DISTANCE: 2 * longest - 1}
-    stream, last = writer.stack(reader, stream, "L"), reader
+    stream = writer.stack(reader, stream, "L")
+    last = model.decoder if isinstance(model, EncoderDecoder) else model
     if isinstance(model, EncoderDecoder):
-        last, sizes[PROMPTS] = model.decoder, model.cfg.n_prompts
+        sizes[PROMPTS] = model.cfg.n_prompts
         prompts = {ONE: own(torch.zeros(1, cfg.d_model)), PROMPTS: own(last.W_E)}
         stream = writer.stack(last, prompts, "D", memory=stream)
     terms = writer.read(stream, last.W_U[:, list(classes)], last.b_U[list(classes)])

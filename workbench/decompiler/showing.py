@@ -7,8 +7,9 @@ from workbench.findings import Figure, Listing, Table
 def program_items(program: Program, name: str) -> tuple[Figure | Listing | Table, ...]:
     """Its listing and tables if it is short, and its ladder."""
     sizes = (
-        "Shorter and longer programs, measured on inputs that none was fitted to. The last is the whole model. "
-        "A term is a query-key product, an aggregated variable, a projection, or an input to a map or a scale."
+        "Shorter and longer programs, measured on inputs that none was fitted to. The last is the whole "
+        "model. A term is a query-key product, an aggregated variable, a projection, or an input to a map "
+        "or a scale."
     )
     ladder = Table(f"{name} ladder", program.shown_ladder(), sizes)
     if program.doubt:

@@ -67,7 +67,7 @@ def verified(code: Code, frame: Frame, subject: Subject) -> Verification:
         Edits.of(subject, subject.task, _STREAM),
         subject.rows(4, subject.width, 2**12, _MOST_LISTED),
     )
-    method, batch = "exhaustive", edits and every_input(edits, most)
+    method, batch = "exhaustive", every_input(edits, most) if edits else None
     if edits and batch is None and _sees_counts_alone(code, subject):
         method, batch = "symmetry", _one_of_each_class(edits, most)
     if batch is None:
@@ -105,7 +105,7 @@ def every_input(edits: Edits, most: int) -> Batch | None:
     spans = [slice(width - n, None) if on_the_left else slice(n) for n in edits.lengths.tolist()]
     if edits.task.rows_available() or sum(edits.alphabet[s].sum(1).double().prod() for s in spans) > most:
         return None
-    parts = []
+    parts: list[Batch] = []
     for span in spans:
         rows = torch.cartesian_prod(*(letters.nonzero()[:, 0] for letters in edits.alphabet[span]))
         tokens = torch.full((len(rows), width), -1)

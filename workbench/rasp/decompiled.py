@@ -95,13 +95,13 @@ class _Translator:
     def _mean(self, name: str, weights: list[int]) -> SOp:
         if name != TOKENS:
             selector, moved = self.code.lines[name].operands
-            return aggregate(self.selector(selector), self._mean(moved, weights))
+            return aggregate(self.selector(selector), self._mean(moved, weights)).named(self.names[name])
         by_token = dict(zip(self.vocab, weights, strict=True))
 
         def weight(token: str) -> int:
             return by_token[token]
 
-        return tokens.map(weight)
+        return tokens.map(weight).named("weights")
 
     def _selector(self, name: str) -> Selector:
         line = self.code.lines[name]
@@ -109,7 +109,9 @@ class _Translator:
         def near(key: int, query: int) -> bool:
             return abs(query - key) < (line.window or 0)
 
-        parts = [select(*map(self.value, term.reads), self._predicate(term)) for term in line.terms]
+        parts = [
+            select(self.value(t.reads[0]), self.value(t.reads[1]), self._predicate(t)) for t in line.terms
+        ]
         parts += [select(indices, indices, "<=")] * line.causal + [select(indices, indices, near)] * bool(
             line.window
         )
