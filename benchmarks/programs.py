@@ -107,8 +107,9 @@ def _also(name: str, program: wb.Program, model: nn.Module, task: wb.Task, asked
         holds = all(answer == str(target) for answer, target in pairs if target >= 0)
         return {"also": "compiled again, it copies 200 fresh sequences exactly", "holds": holds}
     if name == "arena/palindrome":
-        holds = program.mistakes_matched >= 0.9 and "but not at q = 17, 19" in program.listing()
-        return {"also": "matches 90% of mistakes, and has no mirror at 17 and 19", "holds": holds}
+        ignored = "".join(re.findall(r"hardly depends on the tokens at positions (.*)", program.listing()))
+        holds = program.mistakes_matched >= 0.9 and {"17", "19"} <= set(ignored.split(", "))
+        return {"also": "matches 90% of mistakes, and ignores positions 17 and 19", "holds": holds}
     if name == "parity-100":
         shifts = [shift for shift in task.shifts().values() if shift.length == task.length]
         checks = [program.verify(model, shift, effort=0.1) for shift in shifts]

@@ -1,4 +1,4 @@
-"""The report's page on decompiled programs: one model decompiled as the page is made, and a recorded table."""
+"""The report's page on decompiled programs: one found as the page is made, and a recorded table."""
 
 import json
 from collections.abc import Callable
@@ -31,8 +31,8 @@ def chapter(load: Callable[[str], Run]) -> Chapter:
     tried = table[(table.outcome != "refused") & (table.asked < 1)]
     short = tried[tried.outcome != "none short"]
     summary = (
-        f"{len(short)} of {len(tried)} trained transformers become programs of at most {MOST_TERMS} terms that "
-        f"give all their answers on 99% of fresh sequences. {(short.outcome == 'fully named').sum()} of the "
+        f"{len(short)} of {len(tried)} trained transformers become programs of at most {MOST_TERMS} terms "
+        f"that give all their answers on 99% of fresh sequences. {(short.outcome == 'fully named').sum()} of the "
         "programs have no table left to look up."
     )
     sections = _live(load(_LIVE)), _every_model(table, tried, recorded), _listings(short.set_index("model"))
@@ -51,8 +51,8 @@ def _live(run: Run) -> Section:
         Check("Best agreement at that size, with shuffled weights", max(shortest, default=0), "<", 0.9),
     )
     method = (
-        "The decompiler rewrites a transformer exactly, as selects, aggregates, maps and projections. It cuts "
-        "what it can while the answers stay the model's, and then gives names to the tables that have one. "
+        "The decompiler rewrites a transformer exactly, as selects, aggregates, maps and projections. It "
+        "cuts what it can while the answers stay the model's, and then names the tables that it can. "
         f"Here is `{_LIVE}`, which writes the parity so far after each bit. {trained.summary()}"
     )
     claim = Finding("A trained model has a short program, and an untrained one does not.", checks, ours=True)

@@ -8,7 +8,7 @@ import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from probes import theme
-from workbench.decompiler.code import LOGITS, ONE
+from workbench.decompiler.code import DISTANCE, LOGITS, ONE
 from workbench.decompiler.printing import Listing
 from workbench.errors import unknown
 
@@ -92,10 +92,12 @@ def _table(listing: Listing, name: str) -> pd.DataFrame:
         sides = [
             (f"{role}: {text}", labels) for role, (text, labels) in zip(("key", "query"), sides, strict=True)
         ]
+    elif term.reads == (DISTANCE,):
+        sides = [("q - k", range(-(len(values) // 2), len(values) // 2 + 1)), ("score", range(1))]
     elif listing.code.lines[line].kind == "lookup":
-        values, sides = values + 1, [*sides, ("count", None)]
+        values, sides = values + 1, [*sides, ("count", ())]
     else:
-        sides.append(("class", frame.classes) if line == LOGITS else ("unit", None))
+        sides.append(("class", frame.classes) if line == LOGITS else ("unit", ()))
     axes = (
         pd.Index(labels or range(n), name=text) for (text, labels), n in zip(sides, values.shape, strict=True)
     )

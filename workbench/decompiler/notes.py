@@ -1,12 +1,13 @@
-"""Comments on the selects that have no name: where their attention goes, as measured."""
+"""Measured comments on what has no name: where attention goes, and what the answer depends on."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from itertools import groupby
 
 from torch import Tensor
 
 from workbench.decompiler.cases import Frame
-from workbench.decompiler.code import INDICES, ONE, PROMPTS, TOKENS
+from workbench.decompiler.code import INDICES, LOGITS, ONE, PROMPTS, TOKENS
 from workbench.decompiler.naming import closest, flow_of
 from workbench.decompiler.running import Run
 from workbench.decompiler.templates import Labels
@@ -14,10 +15,12 @@ from workbench.decompiler.templates import Labels
 _MOST_TOKENS, _MOST_PROMPTS, _MOST_POSITIONS = 8, 8, 40
 
 
-def notes_on(run: Run, frame: Frame) -> dict[str, list[str]]:
+def notes_on(run: Run, frame: Frame, names: dict[str, str]) -> dict[str, list[str]]:
     selects = run.code.of_kind("select")
     unnamed = (name for name, line in selects.items() if not all(term.rule for term in line.terms))
-    return {name: [*_by_token(run, frame, name), *_by_position(run, frame, name)] for name in unnamed}
+    notes = {name: [*_by_token(run, frame, name), *_by_position(run, frame, name)] for name in unnamed}
+    has_one_answer = run.inputs.asked.shape[1] == 1 and run.inputs.real.all() and not frame.prompts
+    return notes | {LOGITS: list(_on_the_answer(run, frame, names)) if has_one_answer else []}
 
 
 def _by_token(run: Run, frame: Frame, name: str) -> Iterator[str]:
@@ -41,19 +44,35 @@ def _by_position(run: Run, frame: Frame, name: str) -> Iterator[str]:
     if frame.prompts or frame.width > _MOST_POSITIONS:
         return
     flow, even = (flow_of(run, name, INDICES, INDICES, even) for even in (False, True))
-    if len(queries := flow.sum(0).nonzero()[:, 0]) == 1:
-        if keys := (flow > 1.25 * even).nonzero()[:, 0].tolist():
-            yield f"position {int(queries)} attends most to k = {_ranges(keys)}"
-        return
     # Attention on a query's own position says nothing about which others it is compared with.
     flow, even = flow.fill_diagonal_(0), even.fill_diagonal_(0)
     for gain, (rule, holds) in closest(INDICES, INDICES, (), flow, even * flow.sum() / even.sum())[:1]:
         following = ((flow * holds).sum(0) > flow.sum(0) / 2) & (flow.sum(0) > flow.sum(0).max() / 4)
-        if gain > 0.25 and rule.numbers and following.any():
+        if gain > 0.25 and rule.numbers and following.sum() > 2:
             at = following.nonzero()[:, 0].tolist()
             gaps = sorted(set(range(at[0], at[-1])) - set(at))
             text = f"apart from k == q, attends mostly to {rule.text} ({rule.word}) at q = {_ranges(at)}"
             yield f"{text}, but not at q = {_ranges(gaps)}" if gaps else text
+
+
+def _on_the_answer(run: Run, frame: Frame, names: dict[str, str]) -> Iterator[str]:
+    """The positions that count for each of two classes, and those whose token makes no difference."""
+    tokens, code, changes = run.inputs.tokens, run.code, {}
+    if frame.width > _MOST_POSITIONS:
+        return
+    for term in code.lines[LOGITS].terms if len(frame.classes) == 2 else ():
+        if code.origin(term.reads[0]) == INDICES and code.undivided(term.reads[0]) != INDICES:
+            lead = term.table[: frame.width, 1] - term.table[: frame.width, 0]
+            for name, gain in zip(frame.classes, (lead.median() - lead, lead - lead.median()), strict=True):
+                if places := (gain > 0.4 * gain.abs().max()).nonzero()[:, 0].tolist():
+                    yield f"{name!r} gains where {names[term.reads[0]]} is {_ranges(places)}"
+    for place in (tokens != tokens[0]).any(0).nonzero()[:, 0].tolist():
+        edited = tokens.clone()
+        edited[:, place] = tokens[:, place].roll(1)
+        answers = Run(code, replace(run.inputs, tokens=edited)).logits.argmax(-1)
+        changes[place] = int((answers != run.logits.argmax(-1)).sum())
+    if ignored := [place for place, count in changes.items() if 20 * count < max(changes.values())]:
+        yield f"the answer hardly depends on the tokens at positions {', '.join(map(str, ignored))}"
 
 
 def _ranges(numbers: Iterable[int]) -> str:

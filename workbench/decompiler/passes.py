@@ -33,8 +33,11 @@ from workbench.task import Batch, Task, shifts_of
 from workbench.threads import free_threads
 
 Row = dict[str, float]
-BUDGET = 55.0
+BUDGET = 60.0
 """The search's work at effort 1, in seconds of a typical core."""
+# The share of it that naming may add.
+_NAMING = 0.12
+_MOST_VOTES = 2**26
 _FITTING, _FRESH, _SIZING, _HARD, _MOST_SEARCHES = 141, 142, 143, 144, 4
 _FEWEST_WORKING, _FEWEST_DRAWN, _MOST_DRAWN, _HARD_INPUTS, _MOST_LISTED = 32, 500, 4096, 1024, 2**15
 
@@ -66,6 +69,7 @@ def decompile(
         return decompiled(Subject.of(model, task, seed, effort), float(agreement), report)
 
 
+@torch.inference_mode(False)
 @torch.no_grad()
 def decompiled(
     subject: Subject, agreement: float, report: Callable[[str, int, float], None] = lambda *_: None
@@ -80,8 +84,9 @@ def decompiled(
 
     report("naming", above[-1].terms, floor.meter.work / budget)
     longer = [_finished(code) for code in _spaced([whole, *above])]
-    longer.insert(0, _named(longer[0], frame, floor))
-    shorter = [_named(_finished(code), frame, floor) for code in below]
+    limit = floor.meter.work + _NAMING * budget
+    longer.insert(0, _named(longer[0], frame, floor, limit))
+    shorter = [_named(_finished(code), frame, floor, limit + _NAMING * budget / 2) for code in below]
     longer[:0] = _as_one_table(longer[0], frame, floor, subject)
 
     report("measuring", longer[0].terms, floor.meter.work / budget)
@@ -104,8 +109,11 @@ def _ladder(
     *longer, whole = longer
     rows: dict[Code, Row] = {}
 
+    def agrees(code: Code) -> bool:
+        return rows[code]["agreement"] >= min(1, least)
+
     def passes(code: Code) -> bool:
-        return rows[code]["agreement"] >= min(1, least) and not rows[code]["mistakes_matched"] < min(1, kept)
+        return agrees(code) and not rows[code]["mistakes_matched"] < min(1, kept)
 
     for code in dict.fromkeys([*longer, *shorter]):
         is_a_step = (
@@ -116,6 +124,9 @@ def _ladder(
     rows = {code: rows[code] for code in sorted(rows, key=lambda code: code.terms)}
     rows[whole] = _measured(whole, frame, fresh, hard)
     chosen, shown = next(filter(passes, rows), whole), dict[Code, Row]()
+    if chosen.terms > MOST_TERMS:
+        # Keeping the mistakes is not worth a program that is too long to read.
+        chosen = next((code for code in rows if agrees(code) and code.terms <= MOST_TERMS), chosen)
     for code, row in rows.items():
         adds = all(
             row["agreement"] > x["agreement"] - 0.005 and code.terms > x["terms"] for x in shown.values()
@@ -147,18 +158,20 @@ def _inputs(
     """What the search may use, then fresh inputs and hard ones that it never sees."""
     each, task = _costs(code, frame, subject)[1], subject.task
     n = int(min(max(budget / 50 / each, _FEWEST_DRAWN), _MOST_DRAWN * max(1, subject.effort)))
+    n_working = int(min(max(budget / 2500 / each, _FEWEST_WORKING), 1024))
     if rows := task.rows_available():
-        both = subject.sample(max(2, min(2 * n, rows)), _FITTING)
-        drawn, fresh = frame.cases(subject, both[::2]), frame.cases(subject, both[1::2])
-    else:
-        drawn, fresh = (frame.cases(subject, subject.sample(n, stream)) for stream in (_FITTING, _FRESH))
+        # A search of a fixed data set would show the pruner the rows that are kept for scoring.
+        both = frame.cases(subject, subject.sample(max(2, min(2 * n, rows)), _FITTING))
+        drawn, fresh = both[::2], both[1::2]
+        hard = drawn[drawn.margins(drawn.logits).where(~drawn.mistakes.any(1), -1).argsort()[:_HARD_INPUTS]]
+        return Floor(drawn, hard, agreement, n_working), fresh, fresh[:0]
+    drawn, fresh = (frame.cases(subject, subject.sample(n, stream)) for stream in (_FITTING, _FRESH))
     hard = frame.cases(subject, _hard(subject, n))
     # Each distribution takes its turn in that batch, so every second row might be all of one kind.
     order = torch.randperm(len(hard), generator=torch.Generator().manual_seed(subject.seed))
     fitted, held_out = hard[order[::2].sort().values], hard[order[1::2]]
     if agreement == 1 and (edits := Edits.of(subject, task)) and (listed := every_input(edits, _MOST_LISTED)):
         fitted = Cases.joined([fitted, frame.cases(subject, listed)])
-    n_working = int(min(max(budget / 2500 / each, _FEWEST_WORKING), 1024))
     return Floor(drawn, fitted, agreement, n_working), fresh, held_out
 
 
@@ -188,48 +201,48 @@ def _finished(code: Code) -> Code:
     return absorbed(expanded(code) if code.terms <= MOST_EXPANDED else code)
 
 
-def _named(code: Code, frame: Frame, floor: Floor) -> Code:
+def _named(code: Code, frame: Frame, floor: Floor, limit: float) -> Code:
     """A program that is above the floor must stay there, and one that is under it must get no worse."""
-    cases = floor.working()
-    if code.terms <= MOST_TERMS and floor.holds(code):
-        return named(code, frame, cases, floor.meter, floor.holds)
-    if code.terms > MOST_TERMS // 4:
+    if code.terms > MOST_TERMS or floor.meter.work > limit:
         return code
+    cases = floor.working()
 
     def differing(code: Code) -> int:
-        return int(cases.differences(Run(code, cases.inputs).logits).sum())
+        return int(cases.differences(Run(code, cases.inputs, floor.meter).logits).sum())
 
-    most = differing(code)
-    return named(code, frame, cases, floor.meter, lambda new: differing(new) <= most)
+    def survives(new: Code) -> bool:
+        return floor.meter.work < limit and (floor.holds(new) if is_above else differing(new) <= most)
+
+    is_above, most = floor.holds(code), differing(code)
+    return named(code, frame, cases, floor.meter, survives)
 
 
 def _as_one_table(code: Code, frame: Frame, floor: Floor, subject: Subject) -> list[Code]:
     """A count and a table, if they keep the agreement with fewer numbers than the program has."""
-    if frame.prompts or Listing(code, frame, {}).numbers <= frame.width**2 or code.terms <= 3:
+    fits = frame.width**2 < min(Listing(code, frame, {}).numbers, _MOST_VOTES / len(frame.classes))
+    if frame.prompts or not fits or code.terms <= 3:
         return []
     if not (heads := counting_heads(code, floor.drawn[:16].inputs)):
         return []
     parts = [floor.drawn, floor.hard]
     # The task's own inputs seldom reach the extreme counts.
-    if (edits := Edits.of(subject, subject.task, _FITTING)) and len(
-        spread := edits.reweighted(8 * len(floor.drawn))
-    ):
+    edits = Edits.of(subject, subject.task, _FITTING)
+    if edits and len(spread := edits.reweighted(8 * len(floor.drawn))):
         parts.append(frame.cases(subject, spread))
     return list(islice(filter(floor.holds, tabulated(code, heads, Cases.joined(parts), frame.width)), 1))
 
 
 def _measured(code: Code, frame: Frame, fresh: Cases, hard: Cases) -> Row:
-    shared = made = found = 0
-    for cases in (hard, fresh):
-        logits = logits_of(code, cases.inputs)
-        differs = cases.differences(logits)
-        shared, found = shared + int((cases.mistakes & ~differs).sum()), found + int(cases.mistakes.sum())
-        made += int(((logits.argmax(-1) != cases.truth) & cases.inputs.scored).sum())
+    cases = Cases.joined([fresh, hard])
+    logits = logits_of(code, cases.inputs)
+    differs, found = cases.differences(logits), int(cases.mistakes.sum())
+    shared = int((cases.mistakes & ~differs).sum())
+    made = int(((logits.argmax(-1) != cases.truth) & cases.inputs.scored).sum())
     return {
         "terms": code.terms,
         "numbers": Listing(code, frame, {}).numbers,
         "named": all(term.rule for line in code.lines.values() for term in line.terms),
-        "agreement": float((~differs.any(1)).double().mean()),
+        "agreement": float((~differs[: len(fresh)].any(1)).double().mean()),
         "mistakes_matched": shared / found if found else math.nan,
         "mistakes_real": shared / made if made else math.nan,
     }

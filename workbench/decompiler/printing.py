@@ -8,14 +8,14 @@ from itertools import count
 from torch import Tensor
 
 from workbench.decompiler.cases import Frame
-from workbench.decompiler.code import DISTANCE, INDICES, LOGITS, ONE, Code, Line, Term
+from workbench.decompiler.code import DISTANCE, INDICES, LOGITS, ONE, TOKENS, Code, Line, Term
 
 _COMMENT_COLUMN = 64
 
 
 @dataclass(frozen=True, eq=False)
 class Listing:
-    """`notes` are comments on selects, by line."""
+    """`notes` are comments, by line."""
 
     code: Code
     frame: Frame
@@ -73,7 +73,7 @@ class Listing:
             if line.kind == "divide":
                 continue
             if line.kind == "lookup":
-                counted = self.frame.task.vocab[int(line.terms[0].table.argmax())]
+                counted = self.frame.labels(TOKENS)[int(line.terms[0].table.argmax())]
                 yield (
                     f"answer = lookup(indices, count({self.names[line.reads[0]]}, {counted!r}), T1)".ljust(
                         _COMMENT_COLUMN

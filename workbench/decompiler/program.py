@@ -29,7 +29,7 @@ from workbench.task import UNSCORED, Batch, Task
 from workbench.threads import free_threads
 
 _NOTED_PAIRS = 2**21
-MOST_TERMS = 100
+MOST_TERMS = 60
 """A longer program is not called short, and is listed only on request."""
 
 
@@ -196,8 +196,8 @@ class Program(Result):
     @cached_property
     def _listing(self) -> Listing:
         rows = max(2, _NOTED_PAIRS // self._frame.width**2)
-        notes = notes_on(Run(self._code, self._sample.inputs[:rows]), self._frame)
-        return Listing(self._code, self._frame, notes)
+        plain, run = Listing(self._code, self._frame, {}), Run(self._code, self._sample.inputs[:rows])
+        return replace(plain, notes=notes_on(run, self._frame, plain.names))
 
     @property
     def _longest(self) -> float:

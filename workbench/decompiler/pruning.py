@@ -13,8 +13,8 @@ from workbench.decompiler.floor import Floor
 from workbench.decompiler.running import Run
 
 MOST_EXPANDED = 200
-# Shares of the budget at which each descent stops.
-_EDGES, _TERMS, _ANSWERS = 0.5, 0.8, 0.9
+# Shares of the budget at which each stage stops.
+_EDGES, _TERMS, _ANSWERS, _LADDER = 0.4, 0.75, 0.82, 1.0
 _REFIT_STEPS, _NEGLIGIBLE, _SMALL = 20, 1e-7, 100
 Loss = Callable[[Run, Cases, Run], float]
 
@@ -40,20 +40,19 @@ class Pruner:
         return rungs + last._descent(rungs[-1], "cutting terms", _ANSWERS, _disagreement, patience=4)[1:]
 
     def below_the_floor(self, code: Code) -> list[Code]:
-        """Shorter programs still, each with about half the terms of the last."""
+        """Shorter programs still, each with a half or two thirds of the terms of the last."""
         rungs = []
         while code.terms > 2:
-            cases, target = self.floor.working(), code.terms * 2 // (3 if code.terms < 20 else 5)
-            shorter = self._shortened(code, cases, _divergence, target, math.inf, set(), None)[0]
-            if not 0 < shorter.terms < code.terms:
+            target = code.terms * 2 // (3 if code.terms < _SMALL else 4)
+            shorter = self._shortened(code, self.floor.working(), _divergence, target, math.inf, set(), None)[
+                0
+            ]
+            if shorter.terms >= code.terms:
                 break
-            code = shorter
-            if code.terms <= _SMALL:
-                code = expanded(code)
-                # Small programs are cheap to refit, and some of them climb back over the floor.
-                for _ in range(3 if code.terms <= _SMALL // 4 else 1):
-                    if self.floor.holds(code):
-                        break
+            code = expanded(shorter) if shorter.terms <= _SMALL else shorter
+            # Small programs are cheap to refit, and some of them climb back over the floor.
+            for _ in range(3 if code.terms <= _SMALL // 4 else 1):
+                if self._has_time(_LADDER) and not self.floor.holds(code):
                     code = refitted(code, self.floor.working(), self.floor.meter, _REFIT_STEPS // 2)
             rungs.append(code)
             self.report("building the ladder", code.terms)
@@ -97,7 +96,9 @@ class Pruner:
         """
         run, taken, tried = Run(code, cases.inputs, self.floor.meter), list[Cut](), set[Cut]()
         now, possible = loss(run, cases, run), set(cuts_of(code)) - barred
-        queue = sorted((self.harm.get(cut, -1.0 if self._has_time(1) else 1.0), cut) for cut in possible)
+        queue = sorted(
+            (self.harm.get(cut, -1.0 if self._has_time(_LADDER) else 1.0), cut) for cut in possible
+        )
         while queue and run.code.terms > target and len(taken) < most and self._has_time(share or math.inf):
             if (cut := heapq.heappop(queue)[1]) not in possible:
                 continue
@@ -105,7 +106,7 @@ class Pruner:
             saved = run.code.terms - trial.code.terms
             if not trial.code.terms or (saved <= 0 and cut.kind in ("merge", "linear")):
                 continue
-            if self._has_time(1) or run.code.terms <= _SMALL // 4:
+            if self._has_time(_LADDER):
                 new = loss(trial, cases, run)
                 self.harm[cut] = harm = max(new - now, 0) / max(saved, 1) ** 0.5
                 if queue and cut not in tried and harm > 1.5 * max(queue[0][0], 0) + _NEGLIGIBLE:

@@ -1,7 +1,8 @@
 """Run a program on a batch, computing each line only where it is needed and only if it has changed."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, fields
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Self
 
 import torch
@@ -92,14 +93,13 @@ class Run:
             self._means[name, everywhere] = self.rows(name, everywhere).mean(0)
         return self._means[name, everywhere]
 
-    def in_sight(self, line: Line, everywhere: bool) -> Bool[Tensor, "batch #query key"]:
-        seen = self.inputs.real[:, None]
-        if line.causal or line.window:
-            distance = self._distance(everywhere)
-            near = ((distance >= 0) | (not line.causal)) & (distance.abs() < (line.window or torch.inf))
-            # Padding sees itself, so that no row of the softmax is empty.
-            seen = near if seen.all() else (seen & near) | (distance == 0)
-        return seen
+    def in_sight(self, line: Line, everywhere: bool) -> Bool[Tensor, "#batch #query key"]:
+        distance, real = self._distance(everywhere), self.inputs.real[:, None]
+        if line.causal:
+            # Padding is on the right, where no real token looks.
+            return (distance >= 0) & (distance < line.window) if line.window else distance >= 0
+        # Padding sees itself, so that no row of the softmax is empty.
+        return (real & (distance.abs() < line.window)) | (distance == 0) if line.window else real
 
     def evenly(self, select: str, everywhere: bool) -> Float[Tensor, "#batch #query key"]:
         """A select's weights if all its scores were equal."""
@@ -107,8 +107,7 @@ class Run:
         return seen / seen.sum(-1, keepdim=True)
 
     def total(self, line: Line, everywhere: bool) -> Float[Tensor, "#batch #pos axis"]:
-        parts = [self._times(self.value(term.reads[0], everywhere), term.table) for term in line.terms]
-        return sum(parts[1:], parts[0])
+        return _sum(self._times(self.value(term.reads[0], everywhere), term.table) for term in line.terms)
 
     def _places(self, everywhere: bool) -> Int[Tensor, "#batch pos"]:
         return torch.arange(self.inputs.tokens.shape[1])[None] if everywhere else self.inputs.asked
@@ -169,11 +168,11 @@ class Run:
             asks = [
                 self._times(self.value(t.reads[1], everywhere), t.table[: keys.shape[2]].T) for t in terms
             ]
-            queries = sum(asks[1:], asks[0])
+            queries = _sum(asks)
             if line.rotary:
                 queries, keys = self._rotated(queries, everywhere), self._rotated(keys, True)
             parts.append(self._counted(queries @ keys.mT, inner=keys.shape[2]))
-        return sum(parts[1:], parts[0]) if parts else torch.zeros(1, 1, 1, dtype=self.dtype)
+        return _sum(parts) if parts else torch.zeros(1, 1, 1, dtype=self.dtype)
 
     def _rotated(self, x: Tensor, everywhere: bool) -> Tensor:
         places, width = self._places(everywhere), x.shape[2]
@@ -191,6 +190,11 @@ class Run:
         work = _PER_CALL + x.numel() * x.element_size() / 4 * (passes * _PER_ENTRY + inner * _PER_PRODUCT)
         self.meter.work += work * (3 if x.requires_grad else 1)
         return x
+
+
+def _sum(parts: Iterable[Tensor]) -> Tensor:
+    """Of tensors that nothing else holds, so that one of them can take the result."""
+    return reduce(lambda total, x: total.add_(x) if total.shape == x.shape else total + x, parts)
 
 
 def widened_to(x: Tensor, size: int) -> Tensor:
