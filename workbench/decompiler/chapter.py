@@ -8,7 +8,8 @@ import pandas as pd
 import probes
 from workbench.decompiler import figures
 from workbench.decompiler.passes import decompile
-from workbench.decompiler.program import MOST_TERMS, percent
+from workbench.decompiler.printing import percent
+from workbench.decompiler.program import MOST_TERMS
 from workbench.decompiler.showing import program_items
 from workbench.findings import Chapter, Check, Figure, Finding, Listing, Section, Table, all_of
 from workbench.shipped import DATA
@@ -32,8 +33,8 @@ def chapter(load: Callable[[str], Run]) -> Chapter:
     short = tried[tried.outcome != "none short"]
     summary = (
         f"{len(short)} of {len(tried)} trained transformers become programs of at most {MOST_TERMS} terms "
-        f"that give all their answers on 99% of fresh sequences. {(short.outcome == 'fully named').sum()} of the "
-        "programs have no table left to look up."
+        f"that give all their answers on 99% of fresh sequences. "
+        f"{(short.outcome == 'fully named').sum()} of the programs have no table left to look up."
     )
     sections = _live(load(_LIVE)), _every_model(table, tried, recorded), _listings(short.set_index("model"))
     source = "Huang, Bakalova, Bhattamishra, Merrill and Hahn, on decompiling transformers, arXiv 2602.08857"

@@ -9,23 +9,21 @@ from plotly.subplots import make_subplots
 
 from probes import theme
 from workbench.decompiler.code import DISTANCE, LOGITS, ONE
-from workbench.decompiler.printing import Listing
+from workbench.decompiler.printing import Listing, percent
 from workbench.errors import unknown
 
 _MOST_DRAWN, _COLUMNS, _MOST_TICKS = 9, 3, 12
 
 
 def ladder(table: pd.DataFrame, row: int) -> go.Figure:
-    figure, chosen = go.Figure(), table.iloc[row]
-    lines = {"agreement": "sequences with all answers the model's", "mistakes_matched": "mistakes matched"}
+    figure, terms, agreement = go.Figure(), table.terms[row], table.agreement[row]
+    lines = {"agreement": "agreement on whole sequences", "mistakes_matched": "mistakes matched"}
     for (column, name), colour in zip(lines.items(), theme.PALETTE, strict=False):
         if table[column].notna().any():
-            figure.add_scatter(x=table.terms.clip(lower=1), y=table[column], name=name, line_color=colour)
+            figure.add_scatter(x=table.terms, y=table[column], name=name, line_color=colour)
     ring = {"symbol": "circle-open", "size": 16, "color": theme.INK}
-    figure.add_scatter(
-        x=[max(1, chosen.terms)], y=[chosen.agreement], mode="markers", marker=ring, name="this program"
-    )
-    title = f"A program of {chosen.terms:,} terms matches the model on {chosen.agreement:.1%} of sequences"
+    figure.add_scatter(x=[terms], y=[agreement], mode="markers", marker=ring, name="this program")
+    title = f"A program of {terms:,} terms matches the model on {percent(agreement)} of sequences"
     theme.style(figure, title, "terms in the program", "share, on fresh inputs")
     ticks = [n * 10**power for power in range(7) for n in (1, 3)]
     figure.update_xaxes(type="log", tickvals=ticks).update_yaxes(range=[-0.03, 1.05], tickformat=".0%")
@@ -34,27 +32,22 @@ def ladder(table: pd.DataFrame, row: int) -> go.Figure:
 
 def heat_maps(listing: Listing, what: str) -> go.Figure:
     tables = _chosen(listing, what)
-    columns = min(_COLUMNS, len(tables))
-    rows = math.ceil(len(tables) / columns)
-    titles = [f"{name}, in {listing.names[listing.tables[name][0]]}" for name in tables]
-    figure = make_subplots(
-        rows, columns, subplot_titles=titles, horizontal_spacing=0.1, vertical_spacing=0.36 / rows
-    )
-    for number, table in enumerate(tables.values()):
-        at, largest = {"row": number // columns + 1, "col": number % columns + 1}, table.abs().max().max()
-        colours = {
-            "zmin": -largest,
-            "zmax": largest,
-            "colorscale": theme.DIVERGING,
-            "showscale": not rows * columns - 1,
-        }
-        figure.add_heatmap(z=table.to_numpy(), name="", **colours, **at)
+    columns, rows = min(_COLUMNS, len(tables)), math.ceil(len(tables) / _COLUMNS)
+    reach = {name: table.abs().max().max() for name, table in tables.items()}
+    titles = [
+        f"{name} in {listing.names[listing.tables[name][0]]}, up to {reach[name]:.2g}" for name in tables
+    ]
+    gaps = {"horizontal_spacing": 0.1, "vertical_spacing": 0.36 / rows}
+    figure = make_subplots(rows, columns, subplot_titles=titles, **gaps).update_annotations(font_size=12)
+    for number, (name, table) in enumerate(tables.items()):
+        at = {"row": number // columns + 1, "col": number % columns + 1}
+        figure.add_heatmap(z=table.to_numpy(), name=name, showscale=len(tables) == 1, **at)
         figure.update_xaxes(**_axis(table.columns), **at)
         figure.update_yaxes(**_axis(table.index), autorange="reversed", showgrid=False, **at)
     title = f"Tables without a name ({len(tables)} of {len(listing.tables)}): blue is high, orange is low"
-    return theme.style(
-        figure.update_annotations(font_size=12), title, height=130 + (290 if columns > 1 else 400) * rows
-    )
+    middle = None if listing.code.of_kind("lookup") else 0
+    figure.update_traces(colorscale=theme.DIVERGING, zmid=middle)
+    return theme.style(figure, title, height=130 + (290 if columns > 1 else 400) * rows)
 
 
 def entries(listing: Listing, what: str) -> pd.DataFrame:
@@ -67,16 +60,15 @@ def entries(listing: Listing, what: str) -> pd.DataFrame:
 
 
 def _chosen(listing: Listing, what: str) -> dict[str, pd.DataFrame]:
-    """Selects come first, and then the other tables whose rows have names."""
+    """Those whose axes have names come first, and the inputs to maps and scales last."""
     if what != "tables" and what not in listing.tables:
         raise unknown("table", what, ["tables", "ladder", *listing.tables])
 
-    def rank(name: str) -> tuple[bool, bool]:
+    def rank(name: str) -> tuple[bool, bool, bool]:
         line, term = listing.tables[name]
-        nameless = any(
-            read != ONE and not listing.frame.labels(listing.code.origin(read)) for read in term.reads
-        )
-        return nameless, listing.code.lines[line].kind != "select"
+        axes = (listing.frame.labels(listing.code.origin(read)) for read in term.reads if read != ONE)
+        kind = listing.code.lines[line].kind
+        return kind in ("map", "scale"), not all(axes), kind != "select"
 
     names = sorted(listing.tables, key=rank)[:_MOST_DRAWN] if what == "tables" else [what]
     return {name: _table(listing, name) for name in listing.tables if name in names}
@@ -95,7 +87,10 @@ def _table(listing: Listing, name: str) -> pd.DataFrame:
     elif term.reads == (DISTANCE,):
         sides = [("q - k", range(-(len(values) // 2), len(values) // 2 + 1)), ("score", range(1))]
     elif listing.code.lines[line].kind == "lookup":
-        values, sides = values + 1, [*sides, ("count", ())]
+        values, sides = (
+            values.where(values.new_ones(values.shape).tril(1) > 0, math.nan),
+            [*sides, ("count", ())],
+        )
     else:
         sides.append(("class", frame.classes) if line == LOGITS else ("unit", ()))
     axes = (
@@ -107,27 +102,19 @@ def _table(listing: Listing, name: str) -> pd.DataFrame:
 def _axis(labels: pd.Index) -> dict[str, Any]:
     ticks = list(range(0, len(labels), math.ceil(len(labels) / _MOST_TICKS)))
     title = {"text": labels.name, "font_size": 11, "standoff": 4}
-    return {
-        "title": title,
-        "tickvals": ticks,
-        "ticktext": [theme.text(labels[n]) for n in ticks],
-        "tickfont_size": 10,
-    }
+    texts = [theme.text(labels[n]) for n in ticks]
+    return {"title": title, "tickvals": ticks, "ticktext": texts, "tickfont_size": 10}
 
 
 def sizes(table: pd.DataFrame) -> go.Figure:
     """Each recorded model's terms, before and after."""
     table, figure = table.sort_values("terms", ascending=False), go.Figure()
     figure.add_scatter(x=table.unpruned, y=table.model, name="whole model", marker_color=theme.LIGHT_GREY)
-    for outcome, colour in {
-        "fully named": theme.GREEN,
-        "with tables": theme.BLUE,
-        "none short": theme.VERMILION,
-    }.items():
-        part = table[table.outcome == outcome]
-        figure.add_scatter(x=part.terms, y=part.model, name=outcome, marker_color=colour)
+    colours = {"fully named": theme.GREEN, "with tables": theme.BLUE, "none short": theme.VERMILION}
+    for outcome, part in table.groupby("outcome"):
+        figure.add_scatter(x=part.terms, y=part.model, name=outcome, marker_color=colours[outcome])
     title = f"{(table.outcome != 'none short').sum()} of {len(table)} models have a short program"
-    theme.style(
-        figure.update_traces(mode="markers", marker_size=9), title, "terms", height=150 + 19 * len(table)
+    figure.update_traces(mode="markers", marker_size=9).update_xaxes(type="log", dtick=1).update_yaxes(
+        dtick=1
     )
-    return figure.update_xaxes(type="log", dtick=1).update_yaxes(dtick=1)
+    return theme.style(figure, title, "terms", height=150 + 19 * len(table))

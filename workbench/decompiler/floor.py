@@ -45,9 +45,8 @@ class Floor:
         return Cases.joined(parts + self._missed)
 
     def holds(self, code: Code) -> bool:
-        if not self._within(
-            code, self._drawn, _ALLOWED_SHARE * (1 - self.agreement) * len(self.drawn), False
-        ):
+        allowed = _ALLOWED_SHARE * (1 - self.agreement) * len(self.drawn)
+        if not self._within(code, self._drawn, allowed, False):
             return False
         if self.agreement == 1:
             return self._within(code, self._hard, 0, False)

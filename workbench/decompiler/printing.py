@@ -1,5 +1,6 @@
 """The fourth pass: a program in RASP's notation, with names for its variables and its tables."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,9 +9,14 @@ from itertools import count
 from torch import Tensor
 
 from workbench.decompiler.cases import Frame
-from workbench.decompiler.code import DISTANCE, INDICES, LOGITS, ONE, TOKENS, Code, Line, Term
+from workbench.decompiler.code import DISTANCE, INDICES, LOGITS, ONE, Code, Line, Term
 
 _COMMENT_COLUMN = 64
+
+
+def percent(share: float) -> str:
+    """Rounded down, so that only a perfect score reads 100%."""
+    return "" if math.isnan(share) else f"{math.floor(share * 1000 + 1e-9) / 10:g}%"
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,18 +78,10 @@ class Listing:
         for name, line in self.code.lines.items():
             if line.kind == "divide":
                 continue
-            if line.kind == "lookup":
-                counted = self.frame.labels(TOKENS)[int(line.terms[0].table.argmax())]
-                yield (
-                    f"answer = lookup(indices, count({self.names[line.reads[0]]}, {counted!r}), T1)".ljust(
-                        _COMMENT_COLUMN
-                    )
-                    + "  # all later parts"
-                )
-                continue
             parts = [
                 self._term(line, t, tables.get((name, t.reads))) for t in line.terms if t.reads != (ONE,)
             ]
+            parts = [f"indices, {parts[0]}, T1"] if line.kind == "lookup" else parts
             opening, closing = self._brackets(name, line)
             start = f"{self.names[name]} = {opening}"
             rows = [f"{' ' * (len(start) - 2)}+ {part}" for part in parts[1:]]
@@ -104,13 +102,15 @@ class Listing:
         reads = [self.names[name] for name in term.reads]
         if line.kind == "select":
             reads = [INDICES, INDICES] if term.reads == (DISTANCE,) else reads
-            times = f"{term.rule.strength:.3g} * " if term.rule and term.rule.strength != 1 else ""
+            times = f"{term.rule.strength:.3g} * " if term.rule and not term.rule.hard else ""
             call = "rotary_select" if line.rotary else "select"
             return f"{times}{call}({', '.join(reads)}, {term.rule.text if term.rule else table})"
         if not term.rule:
             return f"project({reads[0]}, {table})"
         labels = self.frame.labels(self.code.origin(term.reads[0]))
         weights = dict(zip(labels, term.table.sum(1).tolist(), strict=True))
+        if line.kind == "lookup":
+            return f"count({reads[0]}, {max(weights, key=weights.__getitem__)!r})"
         if line.kind == "threshold":
             return f"project({reads[0]}, { ({label: int(w) for label, w in weights.items() if w}) })"
         ignored = [label for label, weight in weights.items() if not weight]
@@ -121,5 +121,5 @@ class Listing:
             steps = sorted((low, n) for n, (low, high) in enumerate(line.after.T.tolist()) if low < high)
             spelt = "".join(f" < {low:.4g} <= {self.frame.classes[n]!r}" for low, n in steps[1:])
             return "threshold(", f", {self.frame.classes[steps[0][1]]!r}{spelt})"
-        call = "largest" if name == LOGITS else {"map": "mlp", "scale": "rms"}.get(line.kind)
+        call = {"map": "mlp", "scale": "rms", "lookup": "lookup"}.get(line.kind, "largest" * (name == LOGITS))
         return (f"{call}(", ")") if call else ("", "")

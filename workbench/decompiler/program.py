@@ -18,7 +18,7 @@ from probes.hooks.limits import require_tokens
 from workbench.decompiler.cases import Cases, Frame, logits_of
 from workbench.decompiler.code import DISTANCE, INDICES, Code
 from workbench.decompiler.notes import notes_on
-from workbench.decompiler.printing import Listing
+from workbench.decompiler.printing import Listing, percent
 from workbench.decompiler.running import Run
 from workbench.decompiler.saving import save
 from workbench.decompiler.verifying import Verification, verified
@@ -209,8 +209,3 @@ class Program(Result):
             raise InputError(
                 f"the input has {length} tokens, and the program's tables cover {most}; shorten it"
             )
-
-
-def percent(share: float) -> str:
-    """Rounded down, so that only a perfect score reads 100%."""
-    return "" if math.isnan(share) else f"{math.floor(share * 1000 + 1e-9) / 10:g}%"

@@ -16,6 +16,9 @@ def program_items(program: Program, name: str) -> tuple[Figure | Listing | Table
         return (ladder,)
     if not program._listing.tables:
         return Listing(program.listing()), ladder
-    caption = "Each table has its own colour scale. In a select, a query attends to the keys that are bluest."
+    caption = (
+        "Each table has its own colour scale, which ends at the size in its title. In a select, a query "
+        "attends to the keys that are bluest."
+    )
     tables = Figure(f"{name} tables", program.plot(), program._numbers(), caption)
     return Listing(program.listing()), tables, ladder

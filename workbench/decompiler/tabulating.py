@@ -29,6 +29,7 @@ def tabulated(code: Code, heads: list[str], cases: Cases, width: int) -> Iterato
     """For each token, the model's commonest answer at each position and count of that token."""
     inputs, n_classes, source = cases.inputs, cases.logits.shape[2], " ".join(heads)
     dtype, places = code.lines[LOGITS].terms[0].table.dtype, inputs.asked[inputs.scored]
+    later = [*(line.source for line in code.of_kind("map").values()), "unembed"]
     for token in reversed(range(code.sizes[TOKENS])):
         counts = ((inputs.tokens == token) & inputs.real).cumsum(1).gather(1, inputs.asked)[inputs.scored]
         votes = torch.zeros(width, width + 1, n_classes)
@@ -38,6 +39,6 @@ def tabulated(code: Code, heads: list[str], cases: Cases, width: int) -> Iterato
         lines = {
             "even": Line("select", source, causal=True),
             "mean": Line("aggregate", source, operands=("even", TOKENS)),
-            LOGITS: Line("lookup", "the rest", terms, after=torch.eye(n_classes, dtype=dtype)),
+            LOGITS: Line("lookup", " ".join(later), terms, after=torch.eye(n_classes, dtype=dtype)),
         }
         yield replace(code, lines=lines, sizes={**code.sizes, INDICES: width})

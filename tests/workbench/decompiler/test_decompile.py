@@ -13,8 +13,11 @@ from torch import nn
 import workbench as wb
 from workbench import rasp
 from workbench.__main__ import main
+from workbench.decompiler.opening import rewritten
+from workbench.decompiler.sampling import inputs_for
 from workbench.models.affine import concat
 from workbench.models.builder import Builder
+from workbench.subject import Subject
 
 NAMES = ("'''\nraise SystemExit  # {0}", "<b>&</b>", '"""\\')
 QUICK = {"effort": 0.05}
@@ -245,6 +248,26 @@ def test_an_untrained_model_has_no_short_program():
     program = wb.decompile(small(), Previous(), **QUICK)
     assert "no short program found" in str(program).lower() and "agreement" in str(program)
     assert len(program.ladder) > 2 and program.ladder["agreement"][0] < 0.5 < program.agreement
+
+
+def test_a_model_that_only_echoes_its_token_has_learned_nothing():
+    builder, task = Builder(2, 3), Parity(length=3)
+    echo = builder.build(builder.store("token", builder.token()), causal=True, device="cpu")
+    program = wb.decompile(echo, task, effort=0.01)
+    assert wb.accuracy(echo, task) > 0.6 and program.agreement == 1 and "a guess" in program.doubt
+
+
+def test_a_fixed_data_set_is_scored_on_rows_that_the_search_does_not_see(tmp_path):
+    rows = (f"{' '.join(text)},{text[0]}" for text in itertools.product("abc", repeat=4))
+    (tmp_path / "first.csv").write_text("\n".join(["input,output", *rows]))
+    task = wb.Examples(tmp_path / "first.csv", test_share=0.5)
+    subject = Subject.of(small(d_vocab=len(task.vocab), d_vocab_out=task.n_classes), task)
+    floor, fresh, hard = inputs_for(*rewritten(subject), subject, 0.99, budget=1)
+    seen, scored = (
+        {tuple(row) for part in parts for row in part.inputs.tokens.tolist()}
+        for parts in ((floor.drawn, floor.hard), (fresh, hard))
+    )
+    assert len(scored) > 10 and len(seen) > 10 and not seen & scored
 
 
 def test_a_seed_fixes_the_program():

@@ -3,8 +3,9 @@
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
-from workbench.decompiler.passes import BUDGET, decompiled, least_work
+from workbench.decompiler.passes import BUDGET, decompiled
 from workbench.decompiler.program import Program
+from workbench.decompiler.sampling import least_work
 from workbench.decompiler.showing import program_items
 from workbench.diagnosis.gathering import Evidence, Items, Results, plain
 from workbench.errors import Unsupported
