@@ -2,6 +2,8 @@
 
 import math
 
+import pandas as pd
+
 from workbench.decompiler.cases import Cases, Frame, logits_of
 from workbench.decompiler.code import PROMPTS, Code
 from workbench.decompiler.floor import mistakes_to_keep
