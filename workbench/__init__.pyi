@@ -6,6 +6,7 @@ from .decompiler.program import Program
 from .diagnosis import Diagnosis
 from .errors import InputError
 from .examples import Examples
+from .failures.result import find_failures
 from .looking.explorer import explore
 from .looking.look import look
 from .models.adapting import adapt
@@ -50,6 +51,7 @@ __all__ = [
     "decompile",
     "diagnose",
     "explore",
+    "find_failures",
     "from_upstream",
     "generate",
     "import_model",

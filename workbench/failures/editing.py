@@ -8,12 +8,12 @@ import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
 
-from workbench.failures.trials import distinct_rows, joined, real_tokens, widened
+from workbench.failures.trials import distinct_rows, joined, real_tokens, typical, widened
 from workbench.subject import Subject
 from workbench.task import UNSCORED, Batch, Task, scored_targets
 
 Tokens = Int[Tensor, "batch pos"]
-_STREAM, _SURVEYED, _CHECKED, _SURELY_SEEN = 120, 2048, 64, 8
+_STREAM, _CHECKED, _SURELY_SEEN = 120, 64, 8
 
 
 def relabelled(task: Task, tokens: Tokens, mask: Tensor | None) -> list[Batch | int]:
@@ -39,6 +39,13 @@ def labelled(task: Task, tokens: Tokens, mask: Tensor | None) -> Batch:
     return joined([blank if isinstance(part, int) else part for part in parts])
 
 
+def annotated(task: Task, batch: Batch) -> Batch:
+    """With the task's variables, as far as `relabel` and `annotate` give them."""
+    with suppress(Exception):
+        return task._annotated(replace(batch, latents=task.relabel(batch.tokens.clone(), batch.mask).latents))
+    return batch
+
+
 def why_no_edits(subject: Subject, task: Task) -> str | None:
     name = type(task).__name__
     if type(task).label is Task.label and type(task).relabel is Task.relabel:
@@ -47,7 +54,7 @@ def why_no_edits(subject: Subject, task: Task) -> str | None:
     both = joined([drawn, labelled(task, drawn.tokens, drawn.mask)])
     tokens = both.tokens.where(real_tokens(both), -1)
     if not (torch.equal(*tokens.chunk(2)) and torch.equal(*both.targets.chunk(2))):
-        return f"the `label` method of {name} does not give back the tokens and targets that its `draw` gives"
+        return f"`{name}.label(tokens, mask)` does not give back the tokens and targets of the task's samples"
     return None
 
 
@@ -71,7 +78,7 @@ class Edits:
         """None if the task cannot label edited inputs."""
         if why_no_edits(subject, task):
             return None
-        samples = subject.sample(_SURVEYED, _STREAM, task)
+        samples = typical(subject, task, _STREAM)
         tokens, real = samples.tokens.long(), real_tokens(samples)
         seen = torch.zeros(tokens.shape[1], len(task.vocab)).scatter_add(1, tokens.T, real.T.float())
         varies = (seen > 0).sum(1, keepdim=True) > 1
@@ -102,6 +109,8 @@ class Edits:
         moves = [
             tokens.scatter(1, here, new),
             tokens.scatter(1, here, new),
+            # Tokens that are next in number are often next in value.
+            tokens.scatter(1, here, (old + (self.chance(n, 1) - 0.5).sign().to(old)) % len(self.task.vocab)),
             tokens.scatter(1, here, other),
             tokens.scatter(1, here, other).scatter(1, there, old),
             # Renaming a value everywhere keeps which positions are equal.
@@ -125,7 +134,7 @@ class Edits:
         """Up to n inputs, each drawn with token probabilities of its own."""
         start = self.samples[torch.arange(n) % len(self.samples)]
         size, free = len(self.task.vocab), ~torch.isin(start.tokens, self.markers)
-        odds = (-self.chance(n, size).log()) ** (0.5 + 1.5 * self.chance(n, 1)) + 1e-9
+        odds = (-(-self.chance(n, size)).log1p()) ** (0.5 + 1.5 * self.chance(n, 1)) + 1e-9
         odds = odds.index_fill(1, self.markers.long(), 1e-30)
         tokens = start.tokens.long()
         # Positions that can hold the same tokens are drawn together.
@@ -153,13 +162,6 @@ class Edits:
         new, is_allowed = self._checked(tokens.where(real, old.tokens), mask)
         changed = (new.tokens.where(real_tokens(new), -1) != old.tokens.where(real_tokens(old), -1)).any(1)
         return chosen(is_allowed & changed, new, old), is_allowed & changed
-
-    def annotated(self, batch: Batch) -> Batch:
-        """With the task's variables, as far as `relabel` and `annotate` give them."""
-        with suppress(Exception):
-            latents = self.task.relabel(batch.tokens.clone(), batch.mask).latents
-            return self.task._annotated(replace(batch, latents=latents))
-        return batch
 
     def _checked(self, tokens: Tokens, mask: Tensor | None) -> tuple[Batch, Bool[Tensor, " batch"]]:
         width, like = tokens.shape[1], self.samples

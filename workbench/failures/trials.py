@@ -26,6 +26,17 @@ def is_aligned(batch: Batch) -> bool:
     return batch.targets.shape == batch.tokens.shape
 
 
+def typical(subject: Subject, task: Task, stream: int) -> Batch:
+    """Enough samples to show what the task's inputs have in common."""
+    width = subject.sample(2, stream, task).tokens.shape[1]
+    return subject.sample(min(2048, max(64, 2**18 // width)), stream, task)
+
+
+def has_flat_targets(task: Task) -> bool:
+    """Whether a classifier's task gives its one target without an axis for it."""
+    return task.sample(2, device="cpu").targets.ndim == 1
+
+
 def widened(values: Tensor, width: int, fill: float) -> Tensor:
     """Padded or cut, on the right."""
     return pad(values, (0, width - values.shape[1]), value=fill)
@@ -66,7 +77,7 @@ class Trials:
         answers, margins = (torch.cat(column) for column in zip(*parts, strict=True))
         # A scratchpad's answers are those of the logits until its first mistake. A user's may be anything.
         rerun = (margins <= 0) | (not type(task).answer.__module__.startswith("workbench."))
-        if type(task).answer is not Task.answer and rerun.any():
+        if not task._answers_by_logits and rerun.any():
             answers[rerun] = subject.answers(batch[rerun], task)
         fails = ((answers != batch.targets) & (batch.targets != UNSCORED)).any(1)
         return cls(task, batch, answers, margins.clamp(max=-_TINY).where(fails, margins.clamp(min=_TINY)))
@@ -110,6 +121,9 @@ class Trials:
 
 def _leads(subject: Subject, batch: Batch, task: Task) -> tuple[Tensor, Tensor]:
     scored, logits = batch.targets != UNSCORED, subject.logits(batch, task)
+    if logits.shape[:-1] != scored.shape:
+        # Only the task's own `answer` can read these.
+        return batch.targets.long().clone(), torch.ones(len(batch))
     # A varied task may have answers past the model's classes.
     chosen = pad(logits[scored].float(), (0, 1), value=-torch.inf)
     truth = batch.targets[scored].long().clamp(max=chosen.shape[1] - 1)[:, None]
