@@ -34,7 +34,8 @@ def chapter(load: Callable[[str], Run]) -> Chapter:
     summary = (
         f"{len(short)} of {len(tried)} trained transformers become programs of at most {MOST_TERMS} terms "
         f"that give all their answers on 99% of fresh sequences. "
-        f"{(short.outcome == 'fully named').sum()} of the programs have no table left to look up."
+        f"Of these, {(2 * short.terms <= short.unpruned).sum()} have at most half the terms of the whole "
+        f"model, and {(short.outcome == 'fully named').sum()} have no table left to look up."
     )
     sections = _live(load(_LIVE)), _every_model(table, tried, recorded), _listings(short.set_index("model"))
     source = "Huang, Bakalova, Bhattamishra, Merrill and Hahn, on decompiling transformers, arXiv 2602.08857"
@@ -45,19 +46,24 @@ def _live(run: Run) -> Section:
     trained, untrained = (
         decompile(model, run.task, effort=_EFFORT) for model in (run.model, probes.untrained_copy(run.model))
     )
-    shortest = untrained.ladder.query("terms <= @trained.terms")["agreement"]
     checks = (
         Check("Agreement of the trained model's program", trained.agreement, "≥", 0.99),
         Check("Its share of the whole model's terms", trained.terms / trained.rung(-1).terms, "≤", 0.25),
-        Check("Best agreement at that size, with shuffled weights", max(shortest, default=0), "<", 0.9),
+        all_of("Untrained copies for which none is reported", [untrained.doubt is not None]),
+    )
+    control = (
+        "Size alone is no evidence, since random weights may give a nearly constant answer. So a program "
+        f"counts only if the model beats a guess. With the weights shuffled: {untrained.summary()}"
     )
     method = (
         "The decompiler rewrites a transformer exactly, as selects, aggregates, maps and projections. It "
         "cuts what it can while the answers stay the model's, and then names the tables that it can. "
         f"Here is `{_LIVE}`, which writes the parity so far after each bit. {trained.summary()}"
     )
-    claim = Finding("A trained model has a short program, and an untrained one does not.", checks, ours=True)
-    return Section("One model, and a control", (method, *program_items(trained, "example"), claim))
+    claim = Finding(
+        "A short program is found in a trained model, and not in an untrained one.", checks, ours=True
+    )
+    return Section("One model, and a control", (method, *program_items(trained, "example"), control, claim))
 
 
 def _every_model(table: pd.DataFrame, tried: pd.DataFrame, recorded: dict[str, str]) -> Section:
@@ -68,11 +74,14 @@ def _every_model(table: pd.DataFrame, tried: pd.DataFrame, recorded: dict[str, s
         all_of("Models that do not, and have none", (~found[~expected]).tolist()),
     )
     claim = "Models that generalise in length decompile to short programs, and the others do not."
-    published = "a program for 26 of 27 models that generalise, and for none of 21 that do not"
+    published = (
+        "a program for 26 of 27 models that generalise, and for none of 21 that do not; "
+        "ours need to hold only at the lengths of training"
+    )
     sizes = "Grey is the whole model. The other dot is the shortest program found at 99% agreement."
     caption = (
         "Agreement is the share of fresh sequences on which all answers are the model's. Mistakes matched "
-        "is the share of the model's wrong answers that the program gives too. Times are CPU seconds on "
+        "is the share of the model's wrong answers that the program gives too. Times are CPU seconds on one "
         f"{recorded['hardware']}. `arena` models are Callum McDougall's, `huang` Huang et al.'s, `gross` "
         "Jason Gross's and `zhong` Zhong et al.'s, which are in no layout that can be converted."
     )

@@ -1,12 +1,13 @@
 """Measure programs on inputs that the search never saw, and choose one."""
 
 import math
+from functools import cache
 
 import pandas as pd
 
 from workbench.decompiler.cases import Cases, Frame, logits_of
 from workbench.decompiler.code import PROMPTS, Code
-from workbench.decompiler.floor import mistakes_to_keep
+from workbench.decompiler.floor import Floor, mistakes_to_keep
 from workbench.decompiler.printing import Listing
 from workbench.decompiler.program import MOST_TERMS
 
@@ -15,9 +16,10 @@ _CLEARLY_LEARNED = 0.95
 
 
 def ladder_of(
-    longer: list[Code], shorter: list[Code], frame: Frame, fresh: Cases, hard: Cases, agreement: float
+    longer: list[Code], shorter: list[Code], frame: Frame, fresh: Cases, hard: Cases, floor: Floor
 ) -> tuple[dict[Code, Row], Code]:
     """The programs that are worth showing, shortest first, and the first of them that is good enough."""
+    agreement = floor.agreement
     kept = mistakes_to_keep(agreement, mistakes := int(fresh.mistakes.sum() + hard.mistakes.sum()))
     # With a standard error to spare, so that the promise holds on other inputs too.
     least, kept = (
@@ -26,8 +28,10 @@ def ladder_of(
     *longer, whole = longer
     rows: dict[Code, Row] = {}
 
+    @cache
     def agrees(code: Code) -> bool:
-        return rows[code]["agreement"] >= min(1, least)
+        """One from under the floor must clear that too, or the luckiest of many would be chosen."""
+        return rows[code]["agreement"] >= min(1, least) and (code not in shorter or floor.holds(code))
 
     def passes(code: Code) -> bool:
         return agrees(code) and not rows[code]["mistakes_matched"] < min(1, kept)

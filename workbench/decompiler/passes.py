@@ -83,7 +83,7 @@ def decompiled(
     longer[:0] = _as_one_table(longer[0], frame, floor, subject)
 
     report("measuring", longer[0].terms, floor.meter.work / budget)
-    rows, chosen = ladder_of(longer, shorter, frame, fresh, held_out, agreement)
+    rows, chosen = ladder_of(longer, shorter, frame, fresh, held_out, floor)
     ladder, codes = pd.DataFrame(rows.values()), tuple(rows)
     mistakes, doubt = int(fresh.mistakes.sum() + held_out.mistakes.sum()), doubt_about(chosen, fresh)
     sample = Cases.joined([fresh[:256], held_out[:256]])

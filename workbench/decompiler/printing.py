@@ -88,6 +88,8 @@ class Listing:
             rows = [start + (parts[0] if parts else self._without_terms(line)), *rows]
             rows[-1] += " + bias" * (bool(parts) and ONE in line.reads and line.kind != "select") + closing
             rows[0] = f"{rows[0]:<{_COMMENT_COLUMN}}  # {', '.join(dict.fromkeys(line.source.split()))}"
+            if line.kind == "threshold":
+                yield f"weights = { ({x: int(w) for x, w in self._weights(line.terms[0]).items() if w}) }"
             yield from rows
             yield from (f"    # {note}" for note in self.notes.get(name, ()))
 
@@ -107,14 +109,17 @@ class Listing:
             return f"{times}{call}({', '.join(reads)}, {term.rule.text if term.rule else table})"
         if not term.rule:
             return f"project({reads[0]}, {table})"
-        labels = self.frame.labels(self.code.origin(term.reads[0]))
-        weights = dict(zip(labels, term.table.sum(1).tolist(), strict=True))
+        weights = self._weights(term)
         if line.kind == "lookup":
             return f"count({reads[0]}, {max(weights, key=weights.__getitem__)!r})"
         if line.kind == "threshold":
-            return f"project({reads[0]}, { ({label: int(w) for label, w in weights.items() if w}) })"
+            return f"project({reads[0]}, weights)"
         ignored = [label for label, weight in weights.items() if not weight]
         return reads[0] + (f", ignoring={ignored}" if ignored else "")
+
+    def _weights(self, term: Term) -> dict[str | int, float]:
+        labels = self.frame.labels(self.code.origin(term.reads[0]))
+        return dict(zip(labels, term.table.sum(1).tolist(), strict=True))
 
     def _brackets(self, name: str, line: Line) -> tuple[str, str]:
         if line.kind == "threshold":
