@@ -43,7 +43,7 @@ def transformer_in(model: nn.Module) -> HookedTransformer | EncoderDecoder:
         except InputError as error:
             cause = f" ({error})" if hasattr(inner, "cfg") or hasattr(inner, "save_pretrained") else ""
             raise Unsupported(
-                f"a {type(inner).__name__} cannot be converted to a HookedTransformer{cause}: "
+                f"the model cannot be converted to a HookedTransformer{cause}: "
                 "pass its weights in TransformerLens's layout to wb.import_model, or use wb.diagnose"
             ) from None
     cfg = inner.cfg

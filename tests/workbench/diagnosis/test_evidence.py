@@ -303,4 +303,4 @@ def test_a_sequences_variable_is_probed_at_the_cls_token():
 def test_a_model_whose_positions_cannot_be_matched_is_scored_and_not_opened():
     diagnosis = wb.diagnose(Pooled(last=True), First(), effort=0.3)
     assert diagnosis.accuracy == 1
-    assert set(diagnosis.left_out) == {"components", "attention", "circuit", "variables"}
+    assert set(diagnosis.left_out) == {"components", "attention", "circuit", "variables", "program"}

@@ -267,7 +267,7 @@ def test_an_untrained_module_is_diagnosed_and_told_so_first(make):
     first = " ".join(str(found).split("\n\n")[0].split())
     assert all(words in first for words in ("better than guessing", "token order", "BoS", "causal"))
     saved = json.loads(json.dumps(found.to_json(), allow_nan=False))
-    assert set(saved["left_out"]) - {"circuit"} == (
+    assert set(saved["left_out"]) - {"circuit", "program"} == (
         {"attention"} if found.subject.anatomy.recurrent else set()
     )
 
@@ -301,7 +301,7 @@ def test_adapt_maps_tokens_classes_and_a_prefix():
     adapted, tokens = wb.adapt(model.eval(), tokens=[2, 1], prefix=[0], classes=order), C3.sample(4).tokens
     assert adapted(tokens).equal(model(own_numbers(tokens))[:, 1:, order])
     found = wb.diagnose(adapted, C3, **QUICK)
-    assert (found.mechanism, found.left_out.keys()) == ("sequential", {"attention", "circuit"})
+    assert (found.mechanism, found.left_out.keys()) == ("sequential", {"attention", "circuit", "program"})
     assert found.results["variables"].table.query("variable == 'state'")["score"].max() > 0.99
     assert "better than guessing" in wb.diagnose(model, C3, **QUICK).warning
 
@@ -346,7 +346,7 @@ class Padded(wb.Task):
 )
 def test_the_side_of_the_padding_changes_no_evidence(make):
     right, left = (wb.diagnose(made(make), Padded(left=side), effort=0.05) for side in (False, True))
-    assert left.left_out.keys() == right.left_out.keys() <= {"attention", "circuit"}
+    assert left.left_out.keys() == right.left_out.keys() <= {"attention", "circuit", "program"}
     assert left.accuracy == right.accuracy
     for name, column in (("components", "accuracy"), ("variables", "score"), ("attention", "share")):
         if name in right.results:
