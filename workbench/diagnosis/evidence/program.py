@@ -11,7 +11,7 @@ from workbench.diagnosis.gathering import Evidence, Items, Results, plain
 from workbench.errors import Unsupported
 from workbench.subject import Subject
 
-_SHARE, _AGREEMENT = 0.04, 0.99
+_SHARE, _AGREEMENT, _MOST_PRINTED = 0.04, 0.99, 10
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,10 +36,10 @@ class Decompiled(Program, Evidence):
         return cls(*(getattr(found, field.name) for field in fields(found)))
 
     def summary(self) -> str:
-        return super().summary() + " wb.decompile searches for longer." * (not self.named)
+        return super().summary() + " wb.decompile may find a shorter one." * (not self.named)
 
     def lines(self) -> list[str]:
-        return [] if self.doubt else self.listing().splitlines()
+        return [] if self.doubt or self.terms > _MOST_PRINTED else self.listing().splitlines()
 
     def to_json(self) -> dict[str, Any]:
         facts = {name: plain(getattr(self, name)) for name in ("terms", "numbers", "named", "agreement")}
