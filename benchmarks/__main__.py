@@ -86,6 +86,7 @@ def main() -> int:
         parser = argparse.ArgumentParser(prog="python -m benchmarks programs")
         parser.add_argument("folder", type=Path, help="holds arena/, huang/, gross/ and zhong/")
         parser.add_argument("--out", type=Path, help="the JSON file to write; default: the shipped one")
+        parser.add_argument("--only", nargs="+", metavar="MODEL", help="record just these rows again")
         return programs.run(**vars(parser.parse_args(sys.argv[2:])))
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)}")

@@ -3,6 +3,7 @@
 Each runs in a process of its own, which gives its memory. The table goes to `data/programs/`.
 """
 
+import json
 import multiprocessing
 import re
 import resource
@@ -144,28 +145,31 @@ def _misses(row: dict[str, Any]) -> bool:
     )
 
 
-def run(folder: Path, out: Path | None) -> int:
+def run(folder: Path, out: Path | None, only: list[str] | None) -> int:
+    """The file is written after each model. With `only`, its other rows stay."""
     if missing := [name for name in MODELS if not (folder / name).exists()]:
         print(f"error: {folder} has no {missing[0]}; docs/diagnose.md lists the models", file=sys.stderr)
         return 2
     shipped = wb.zoo().query("model in ['transformer', 'encoder-decoder']")["name"]
-    asked = [
-        (name, share)
-        for name in (*MODELS, *shipped)
-        for share in (0.99, 1.0)[: 1 + (_short(name) == EXACTLY)]
-    ]
-    rows = []
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        for name, agreement in asked:
-            rows.append(row := pool.submit(_row, folder, name, agreement).result())
-            shown = (f"{key} {row[key]}" for key in ("terms", "agreement", "seconds") if key in row)
-            print(name, row["outcome"], *shown, *["missed"] * _misses(row), sep=", ", flush=True)
+    names, out, missed = {_short(name): name for name in (*MODELS, *shipped)}, out or RECORDED, False
+    if strangers := set(only or ()) - set(names):
+        print(f"error: unknown model {strangers.pop()!r}; choose from: {', '.join(names)}", file=sys.stderr)
+        return 2
+    earlier = json.loads(out.read_bytes())["rows"] if only and out.exists() else []
+    rows = {(row["model"], row["asked"]): row for row in earlier}
     facts = {
         "command": "python -m benchmarks programs FOLDER",
         "hardware": describe_device(torch.device("cpu")),
         "threads": torch.get_num_threads(),
-        "rows": [{key: value for key, value in row.items() if not pd.isna(value)} for row in rows],
     }
-    (out or RECORDED).parent.mkdir(parents=True, exist_ok=True)
-    write_json(out or RECORDED, facts)
-    return int(any(map(_misses, rows)))
+    out.parent.mkdir(parents=True, exist_ok=True)
+    asked = [(name, share) for name in only or names for share in (0.99, 1.0)[: 1 + (name == EXACTLY)]]
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        for name, agreement in asked:
+            row = pool.submit(_row, folder, names[name], agreement).result()
+            shown = (f"{key} {row[key]}" for key in ("terms", "agreement", "seconds") if key in row)
+            print(name, row["outcome"], *shown, *["missed"] * _misses(row), sep=", ", flush=True)
+            missed |= _misses(row)
+            rows[name, agreement] = {key: value for key, value in row.items() if not pd.isna(value)}
+            write_json(out, facts | {"rows": list(rows.values())})
+    return int(missed)

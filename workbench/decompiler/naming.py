@@ -35,7 +35,9 @@ def flow_of(run: Run, name: str, key: str, query: str, even: bool = False) -> Gr
     everywhere, code = name in run.code.everywhere, run.code
     pattern = run.evenly(name, everywhere) if even else run.value(name, everywhere)
     used = run.used(everywhere)
-    flow = (pattern @ run.value(key, True)).expand(*used.shape, -1)[used].T @ run.rows(query, everywhere)
+    # An even mean over a whole sequence has one row for all its positions.
+    moved = pattern @ run.value(key, True).expand(-1, pattern.shape[2], -1)
+    flow = moved.expand(*used.shape, -1)[used].T @ run.rows(query, everywhere)
     keys, queries = (code.sizes[code.origin(each)] for each in (key, query))
     return pad(flow, (0, queries - flow.shape[1], 0, keys - flow.shape[0]))
 

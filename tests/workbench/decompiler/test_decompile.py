@@ -13,7 +13,11 @@ from torch import nn
 import workbench as wb
 from workbench import rasp
 from workbench.__main__ import main
+from workbench.decompiler.algebra import expanded
+from workbench.decompiler.code import Line
+from workbench.decompiler.naming import flow_of
 from workbench.decompiler.opening import rewritten
+from workbench.decompiler.running import Run
 from workbench.decompiler.sampling import inputs_for
 from workbench.models.affine import concat
 from workbench.models.builder import Builder
@@ -237,6 +241,19 @@ def test_a_compiled_program_comes_back(name):
     texts = [text for n in range(1, 5) for text in itertools.product(symbols, repeat=n)]
     for text, answers in zip(texts, program.predict(*compiled.encode(texts)).tolist(), strict=True):
         assert [compiled.classes[number] for number in answers[1 : len(text) + 1]] == source(text)
+
+
+def test_a_mean_over_the_whole_sequence_can_be_a_key():
+    builder = Builder(3, 6)
+    token = builder.store("token", builder.token())
+    mean = builder.store("mean", builder.attend(0, 0 * token, token, token))
+    again = builder.store("again", builder.attend(1, token, mean + token, token))
+    model = builder.build(again, causal=False, device="cpu")
+    code, frame = rewritten(Subject.of(model, Previous()))
+    cases = frame.cases(Subject.of(model, Previous()), Previous().sample(20, device="cpu"))
+    flat = expanded(code.changed({"L0H0.S": Line("select", "L0H0")}))
+    flow = flow_of(Run(flat, cases.inputs), "L1H0.S", "L0H0(tokens)", "one")
+    torch.testing.assert_close(flow[:, 0], 5 * cases.inputs.tokens.flatten().bincount().to(flow) / 6)
 
 
 def small(**changes):
