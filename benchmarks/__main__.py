@@ -1,8 +1,8 @@
 """`python -m benchmarks [GROUP ...] [--device D] [--threads N]` prints the table of docs/performance.md.
 
 `python -m benchmarks published FOLDER` prints that of docs/diagnose.md, and `python -m benchmarks busy` the
-times on a busy machine. `ioi` and `wiring` give the figures of docs/circuits.md, and `predictions` and
-`forecasts` those of docs/failures.md.
+times on a busy machine. `ioi` and `wiring` give the figures of docs/circuits.md, `predictions` and
+`forecasts` those of docs/failures.md, and `programs FOLDER` the table of docs/decompiler.md.
 """
 
 import argparse
@@ -21,6 +21,7 @@ from benchmarks import (
     forecasts,
     instruments,
     ioi,
+    programs,
     published,
     recurrent,
     training,
@@ -81,6 +82,12 @@ def main() -> int:
         parser.add_argument("folder", type=Path, help="holds arena/, huang/, gross/ and zhong/")
         parser.add_argument("--pages", type=Path, metavar="DIR", help="also write each model's page there")
         return published.run(**vars(parser.parse_args(sys.argv[2:])))
+    if sys.argv[1:2] == ["programs"]:
+        parser = argparse.ArgumentParser(prog="python -m benchmarks programs")
+        parser.add_argument("folder", type=Path, help="holds arena/, huang/, gross/ and zhong/")
+        parser.add_argument("--out", type=Path, help="the JSON file to write; default: the shipped one")
+        parser.add_argument("--only", nargs="+", metavar="MODEL", help="record just these rows again")
+        return programs.run(**vars(parser.parse_args(sys.argv[2:])))
     parser = argparse.ArgumentParser(prog="python -m benchmarks")
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)}")
     parser.add_argument("--device", default="auto")
