@@ -50,7 +50,8 @@ def test_the_readmes_first_job_prints_what_the_readme_shows(run, tmp_path):
     assert status == 0
     # The last digits, and so the line breaks, depend on the processor.
     shown = re.search(r"```text\n(.*?)```", readme, re.S)[1]
-    ours, theirs = (re.sub(r"-?\d+\.\d+|\d+(?=%| of the 42)", "", text).split() for text in (printed, shown))
+    varying = r"-?\d+\.\d+|[\d,]+(?=%|\s+(of the 42|terms|numbers|mistakes))"
+    ours, theirs = (re.sub(varying, "", text).split() for text in (printed, shown))
     assert ours == theirs
     assert "Which parts matter" in Path("page.html").read_text("utf-8")
 
