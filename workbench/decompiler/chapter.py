@@ -21,7 +21,7 @@ _SHOWN = {
     "huang/copy": "copies distinct values: a previous-token head, and then an induction head",
     "arena/cumsum": "gives the sign of a running sum",
     "arena/palindrome": "tells palindromes, and never checks positions 17 and 19",
-    "parity-100": "gives the parity of up to 100 bits",
+    "parity-100": "gives the parity of up to 100 bits. `T1` is fitted to its answers, not read from its weights",
     "counting-64-brackets": "counts the ones in four regions, by weighing them against brackets",
 }
 
@@ -61,7 +61,9 @@ def _live(run: Run) -> Section:
         f"Here is `{_LIVE}`, which writes the parity so far after each bit. {trained.summary()}"
     )
     claim = Finding(
-        "A short program is found in a trained model, and not in an untrained one.", checks, ours=True
+        "A short program is reported for a trained model, and withheld for an untrained one.",
+        checks,
+        ours=True,
     )
     return Section("One model, and a control", (method, *program_items(trained, "example"), control, claim))
 
@@ -76,7 +78,8 @@ def _every_model(table: pd.DataFrame, tried: pd.DataFrame, recorded: dict[str, s
     claim = "Models that generalise in length decompile to short programs, and the others do not."
     published = (
         "a program for 26 of 27 models that generalise, and for none of 21 that do not; "
-        "ours need to hold only at the lengths of training"
+        f"ours need to hold only at the lengths of training, and our bar of {MOST_TERMS} terms was not fixed "
+        "in advance"
     )
     sizes = "Grey is the whole model. The other dot is the shortest program found at 99% agreement."
     caption = (

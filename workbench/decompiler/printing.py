@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
+from textwrap import TextWrapper
 
 from torch import Tensor
 
@@ -12,6 +13,7 @@ from workbench.decompiler.cases import Frame
 from workbench.decompiler.code import DISTANCE, INDICES, LOGITS, ONE, Code, Line, Term
 
 _COMMENT_COLUMN = 64
+_NOTE = TextWrapper(88, initial_indent="    # ", subsequent_indent="    #   ")
 
 
 def percent(share: float) -> str:
@@ -91,7 +93,7 @@ class Listing:
             if line.kind == "threshold":
                 yield f"weights = { ({x: int(w) for x, w in self._weights(line.terms[0]).items() if w}) }"
             yield from rows
-            yield from (f"    # {note}" for note in self.notes.get(name, ()))
+            yield from (row for note in self.notes.get(name, ()) for row in _NOTE.wrap(note))
 
     def _without_terms(self, line: Line) -> str:
         if line.kind == "aggregate":
