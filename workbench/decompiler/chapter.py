@@ -21,7 +21,7 @@ _SHOWN = {
     "huang/copy": "copies distinct values: a previous-token head, and then an induction head",
     "arena/cumsum": "gives the sign of a running sum",
     "arena/palindrome": "tells palindromes, and never checks positions 17 and 19",
-    "parity-100": "gives the parity of up to 100 bits. `T1` is fitted to its answers, not read from its weights",
+    "parity-100": "gives the parity of 100 bits. `T1` is fitted to its answers, not read from its weights",
     "counting-64-brackets": "counts the ones in four regions, by weighing them against brackets",
 }
 
