@@ -110,9 +110,9 @@ class Subject(Generic[AnyTask]):
         return answers(self.model, task or self.task, batch)
 
     def logits(self, batch: Batch, task: Task | None = None) -> Float[Tensor, "batch out classes"]:
-        rows = default_batch_size(self.model, batch.tokens.shape[1])
+        rows, batch = default_batch_size(self.model, batch.tokens.shape[1]), batch.to(self.device)
         with evaluating(self.model):
-            parts = [batch[at : at + rows].to(self.device) for at in range(0, len(batch), rows)]
+            parts = [batch[at : at + rows] for at in range(0, len(batch), rows)]
             return torch.cat([(task or self.task).forward(self.model, part)[0] for part in parts]).cpu()
 
     @cached_property

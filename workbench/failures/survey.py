@@ -28,11 +28,20 @@ class Survey:
     def of(cls, subject: Subject) -> Self:
         tasks, trials, unread = shifts_of(subject.task), {}, {}
         for name, task in tasks.items():
-            if note := unreadable(subject.model, task, longest_first(subject.sample(64, _STREAM, task))[:2]):
+            if note := _why_unread(subject, task):
                 unread[name] = note
             else:
                 trials[name] = measured(subject, task, 1 / len(tasks))
         return cls(tasks, trials, unread)
+
+
+def _why_unread(subject: Subject, task: Task) -> str | None:
+    batch = longest_first(subject.sample(64, _STREAM, task))[:2]
+    # The model is known to read the task's own length and tokens.
+    is_alike = type(task) is type(subject.task) and tuple(task.vocab) == tuple(subject.task.vocab)
+    if is_alike and batch.mask is None and batch.tokens.shape[1] == subject.width:
+        return None
+    return unreadable(subject.model, task, batch)
 
 
 def accuracy_of(trials: Trials) -> Estimate:

@@ -12,7 +12,7 @@ from torch import nn
 from probes import theme
 from workbench.automata.chapter import claims
 from workbench.automata.chapter.recorded import QUESTIONS, recorded
-from workbench.automata.diagnosis import Diagnosis, diagnose
+from workbench.automata.diagnosis import Diagnosis, examine
 from workbench.automata.diagnosis.examination import audit
 from workbench.automata.diagnosis.extraction import extract
 from workbench.automata.diagnosis.figures import CAPTIONS, LEGEND_BELOW, MECHANISM_COLOURS, SHARE_AXIS
@@ -48,7 +48,7 @@ class _Shipped(NamedTuple):
 def _shipped(name: str) -> _Shipped:
     run = load_run(name, Simulation)
     subject: Subject[Simulation] = Subject.of(run.model, run.task, effort=_EFFORT)
-    found = diagnose(run.model, subject.task, effort=_EFFORT)
+    found = examine(subject, with_shifts=name in dict(_SHOWN))
     return _Shipped(subject, found, run.record.model["n_layers"], run.record.accuracy)
 
 

@@ -19,6 +19,7 @@ from workbench.automata.diagnosis.result import Diagnosis
 from workbench.automata.diagnosis.tracking import Classes, Record, accuracy_by_position, spell_classes
 from workbench.automata.diagnosis.verdict import Part, Verdict, decide
 from workbench.automata.task import Simulation
+from workbench.failures.survey import Survey
 from workbench.subject import Subject
 
 _SWEEP_EFFORT = 0.5
@@ -32,7 +33,7 @@ def diagnose(model: nn.Module, task: Simulation, *, seed: int = 0, effort: float
     return examine(Subject.of(model, task, seed, effort))
 
 
-def examine(subject: Subject) -> Diagnosis:
+def examine(subject: Subject, with_shifts: bool = True) -> Diagnosis:
     subject = in_symbols.checked(subject)
     task, record = subject.task, Record.of(subject)
     verdict = decide(subject, record)
@@ -40,6 +41,7 @@ def examine(subject: Subject) -> Diagnosis:
     of_answers = of_states if task.is_direct else {"label": np.arange(task.n_classes)}
     probed = of_states if task.is_direct else {"label": np.array(task.classes), **of_states}
     middles = [part.middle.assign(part=part.name) for part in verdict.parts]
+    survey = Survey.of(subject) if with_shifts else Survey({}, {}, {})
     return Diagnosis(
         mechanism=verdict.mechanism,
         reason=verdict.reason,
@@ -52,7 +54,7 @@ def examine(subject: Subject) -> Diagnosis:
         probes=probe_table(subject, probed),
         shuffling=shuffling(subject, of_answers),
         heads=head_roles(subject),
-        forecast=Forecast.of(subject, Extrapolation.of(subject, record, verdict.mechanism)),
+        forecast=Forecast.of(subject, Extrapolation.of(subject, record, verdict.mechanism), survey),
         subject=subject,
     )
 

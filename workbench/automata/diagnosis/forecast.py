@@ -50,8 +50,8 @@ class Forecast(Result):
     longest: float = field(repr=False)
 
     @classmethod
-    def of(cls, subject: Simulator, extrapolation: Extrapolation) -> "Forecast":
-        task, survey = subject.task, Survey.of(subject)
+    def of(cls, subject: Simulator, extrapolation: Extrapolation, survey: Survey) -> "Forecast":
+        task = subject.task
         # A subclass's own shifts may change the right answers.
         alike = [x for x in survey.trials.values() if not math.isnan(extrapolation.accuracy(x.task))]
         predictor = Predictor.of(subject, [measured(subject, task, _OWN_SHARE), *alike], Features.of(subject))
