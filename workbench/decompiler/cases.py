@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from workbench.decompiler.code import INDICES, PROMPTS, TOKENS, Code
 from workbench.decompiler.running import Inputs, Meter, Run
-from workbench.failures.trials import real_tokens
+from workbench.failures.trials import marked_first, real_tokens
 from workbench.subject import Subject
 from workbench.task import UNSCORED, Batch, Task
 
@@ -57,7 +57,7 @@ class Frame:
         outputs = self.task.forward(_Pointer(self.prompts), replace(batch, latents={}))[0][..., 0].long()
         if not self.prompts:
             outputs = (real.cumsum(1) - 1).clamp(min=0).gather(1, outputs) + self.prefix
-        order, columns = ((~x).byte().argsort(dim=1, stable=True) for x in (real, scored))
+        order, columns = marked_first(real), marked_first(scored)
         first = len(self.task.vocab) + torch.arange(self.prefix).expand(len(batch), -1)
         tokens = torch.cat([first, batch.tokens.long().where(real, 0).gather(1, order)], 1)
         real, scored = pad(real.gather(1, order), (self.prefix, 0), value=True), scored.gather(1, columns)

@@ -7,7 +7,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from workbench.failures.editing import Edits, chosen
-from workbench.failures.trials import real_tokens
+from workbench.failures.trials import marked_first, real_tokens
 from workbench.task import Batch
 
 _PATIENCE = 16
@@ -78,7 +78,7 @@ def _simplified(edits: Edits, batch: Batch) -> tuple[Batch, Bool[Tensor, " batch
     cut = run | (run.gather(1, mirror) & (edits.chance(n, 1) < 0.3))
     kept = real & ~(cut & ~torch.isin(tokens, edits.markers))
     is_left_padded = not real_tokens(edits.samples)[:, 0].all()
-    order = (kept if is_left_padded else ~kept).byte().argsort(dim=1, stable=True)
+    order = marked_first(~kept if is_left_padded else kept)
     cuts = edits.chance(n, 1) < 0.5
     tokens = tokens.gather(1, order).where(cuts, edits.any_of(moves))
     return edits.applied(batch, tokens, kept.gather(1, order).where(cuts, real))

@@ -17,27 +17,18 @@ Tokens = Int[Tensor, "batch pos"]
 _STREAM, _CHECKED, _SURELY_SEEN = 120, 64, 8
 
 
-def relabelled(task: Task, tokens: Tokens, mask: Tensor | None) -> list[Batch | int]:
-    """The labelled inputs in order, with a count in place of those on which the task raises."""
+def labelled(task: Task, tokens: Tokens, mask: Tensor | None) -> Batch:
+    """`task.relabel`, with the inputs on which it raises left unscored."""
     try:
         batch = task.relabel(tokens.clone(), None if mask is None else mask.clone())
         targets = scored_targets(batch).long()
-        return [replace(batch, targets=targets[:, None] if targets.ndim == 1 else targets)]
+        return replace(batch, targets=targets[:, None] if targets.ndim == 1 else targets)
     except Exception:
         # A user's `label` was written for sound inputs, and may fail in any way on others.
         if len(tokens) == 1:
-            return [1]
+            return Batch(tokens, torch.full((1, 1), UNSCORED))
     halves = slice(len(tokens) // 2), slice(len(tokens) // 2, None)
-    return [x for at in halves for x in relabelled(task, tokens[at], None if mask is None else mask[at])]
-
-
-def labelled(task: Task, tokens: Tokens, mask: Tensor | None) -> Batch:
-    """`task.relabel`, with the inputs on which it raises left unscored."""
-    parts = relabelled(task, tokens, mask)
-    if len(parts) == 1 and isinstance(parts[0], Batch):
-        return parts[0]
-    blank = Batch(tokens[:1], torch.full((1, 1), UNSCORED))
-    return joined([blank if isinstance(part, int) else part for part in parts])
+    return joined([labelled(task, tokens[at], None if mask is None else mask[at]) for at in halves])
 
 
 def annotated(task: Task, batch: Batch) -> Batch:

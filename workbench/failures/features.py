@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import pad
 
-from workbench.failures.trials import is_aligned, real_tokens, typical, widened
+from workbench.failures.trials import is_aligned, marked_first, real_tokens, typical, widened
 from workbench.subject import Subject
 from workbench.task import UNSCORED, Batch
 
@@ -169,7 +169,7 @@ def _closed_up(values: Tensor, batch: Batch, fill: int) -> Tensor:
     if batch.mask is None:
         return values
     real = batch.mask.bool()
-    return values.masked_fill(~real, fill).gather(1, (~real).byte().argsort(dim=1, stable=True))
+    return values.masked_fill(~real, fill).gather(1, marked_first(real))
 
 
 def _escaped(name: str) -> str:

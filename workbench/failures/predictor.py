@@ -16,7 +16,7 @@ from torch import Tensor
 from workbench.errors import InputError
 from workbench.failures.editing import Edits, annotated, labelled
 from workbench.failures.features import Features
-from workbench.failures.trials import Trials, has_flat_targets, is_aligned, real_tokens, widened
+from workbench.failures.trials import Trials, has_flat_targets, is_aligned, marked_first, real_tokens, widened
 from workbench.subject import Subject
 from workbench.task import UNSCORED, Batch, Task
 from workbench.threads import free_threads
@@ -76,7 +76,7 @@ class Predictor:
         if ((given.tokens < 0) | (given.tokens >= len(self.task.vocab)))[real].any():
             raise InputError(f"tokens must be from 0 to {len(self.task.vocab) - 1}")
         # Many a `label` takes the padding to be on the right.
-        order = (~real).byte().argsort(dim=1, stable=True)
+        order = marked_first(real)
         closed_up = Batch(
             given.tokens.gather(1, order), tokens, mask=None if mask is None else mask.gather(1, order)
         )

@@ -50,7 +50,7 @@ class Failures(Result):
         features, searched = Features.of(subject), search(subject, survey)
         own, rules = searched[0], find_rules(subject, features, searched)
         rows = [(x.name, len(x.sampled), int(x.sampled.fails.sum()), x.found_by_editing) for x in searched]
-        if why := why_no_edits(subject, subject.task):
+        if why := None if own.edits else why_no_edits(subject, subject.task):
             method = f"Inputs were only sampled, and not edited or shrunk, because {why}."
             predictor: Predictor | str = why
         else:

@@ -21,6 +21,11 @@ def real_tokens(batch: Batch) -> Bool[Tensor, "batch pos"]:
     return torch.ones_like(batch.tokens, dtype=torch.bool) if batch.mask is None else batch.mask.bool()
 
 
+def marked_first(marks: Bool[Tensor, "batch pos"]) -> Int[Tensor, "batch pos"]:
+    """The order of positions that moves the unmarked ones, such as padding, to the right."""
+    return (~marks).byte().argsort(dim=1, stable=True)
+
+
 def is_aligned(batch: Batch) -> bool:
     """Whether there is a target at each position."""
     return batch.targets.shape == batch.tokens.shape
@@ -56,7 +61,7 @@ def joined(batches: Sequence[Batch]) -> Batch:
 def distinct_rows(batch: Batch) -> Int[Tensor, " row"]:
     """The first of each different input. Padding makes no difference."""
     real = real_tokens(batch)
-    tokens = batch.tokens.long().where(real, -1).gather(1, (~real).byte().argsort(dim=1, stable=True))
+    tokens = batch.tokens.long().where(real, -1).gather(1, marked_first(real))
     return _first_of_each(tokens)[0].sort().values
 
 

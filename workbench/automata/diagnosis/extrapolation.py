@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import TypeGuard
 
 import numpy as np
 import torch
@@ -53,15 +54,19 @@ class Extrapolation:
         risk = Risk.fit(record.symbols.numpy(), record.margins, blind)
         return cls(task, risk, None if _holds_at_any_length(subject, mechanism) else blind)
 
-    def accuracy(self, task: Task) -> float:
-        """NaN if more than the probabilities and the length differ."""
+    def covers(self, task: Task) -> TypeGuard[Simulation]:
+        """Whether only the probabilities and the length differ."""
         own = self.task
-        if type(task) is not type(own) or own != task.replace(
+        return type(task) is type(own) and own == task.replace(
             length=own.length, probabilities=own.probabilities
-        ):
+        )
+
+    def accuracy(self, task: Task) -> float:
+        """NaN for a task that it does not cover."""
+        if not self.covers(task):
             return math.nan
         n, generator = max(8, _FORECAST_TOKENS // task.length), torch.Generator().manual_seed(0)
         symbols = draw_runs(task.automaton, task.symbol_probabilities, n, task.length, generator)[0]
-        seen = self.risk(symbols[:, : own.length].numpy())
+        seen = self.risk(symbols[:, : self.task.length].numpy())
         extra = np.full((n, task.length - seen.shape[1]), self.beyond or 0.0)
         return 1 - float(np.concatenate([seen, np.maximum(extra, seen[:, -1:])], 1).mean())

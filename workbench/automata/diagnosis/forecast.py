@@ -23,7 +23,7 @@ from workbench.errors import InputError
 from workbench.failures.features import Features
 from workbench.failures.predictor import Predictor
 from workbench.failures.survey import Survey, accuracy_of, measured
-from workbench.failures.trials import widened
+from workbench.failures.trials import marked_first, widened
 from workbench.task import UNSCORED, Batch
 
 _FORECAST_TOKENS, _OWN_SHARE = 2**16, 0.25
@@ -53,7 +53,7 @@ class Forecast(Result):
     def of(cls, subject: Simulator, extrapolation: Extrapolation, survey: Survey) -> "Forecast":
         task = subject.task
         # A subclass's own shifts may change the right answers.
-        alike = [x for x in survey.trials.values() if not math.isnan(extrapolation.accuracy(x.task))]
+        alike = [x for x in survey.trials.values() if extrapolation.covers(x.task)]
         predictor = Predictor.of(subject, [measured(subject, task, _OWN_SHARE), *alike], Features.of(subject))
         return cls(task, extrapolation, survey, predictor, np.floor(subject.longest / task.stride))
 
@@ -97,7 +97,7 @@ class Forecast(Result):
         real = (
             torch.ones_like(tokens).bool() if mask is None else mask.to(tokens.device).bool().view_as(tokens)
         )
-        real_first = (~real).byte().argsort(dim=1, stable=True)
+        real_first = marked_first(real)
         self._require_readable(math.ceil((width := int(real.sum(1).max())) / stride))
         symbols, kept = (x.gather(1, real_first)[:, :width:stride].cpu() for x in (tokens * real, real))
         answers = self.predictor.answers(self._labelled(symbols, kept))[:, ::stride].repeat_interleave(
