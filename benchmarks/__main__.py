@@ -1,7 +1,8 @@
 """`python -m benchmarks [GROUP ...] [--device D] [--threads N]` prints the table of docs/performance.md.
 
 `python -m benchmarks published FOLDER` prints that of docs/diagnose.md, and `python -m benchmarks busy` the
-times on a busy machine. `ioi` and `wiring` give the figures of docs/circuits.md, `predictions` and
+times on a busy machine; `learning` times the default recipes.
+`ioi` and `wiring` give the figures of docs/circuits.md, `predictions` and
 `forecasts` those of docs/failures.md, and `programs FOLDER` the table of docs/decompiler.md.
 """
 
@@ -21,6 +22,7 @@ from benchmarks import (
     forecasts,
     instruments,
     ioi,
+    learning,
     programs,
     published,
     recurrent,
@@ -64,6 +66,8 @@ def main() -> int:
     if sys.argv[1:2] == ["busy"]:
         del sys.argv[1]
         return busy.main()
+    if sys.argv[1:] == ["learning"]:
+        return learning.run(workers=2)
     if sys.argv[1:] == ["ioi"]:
         return ioi.run()
     if sys.argv[1:2] == ["wiring"]:

@@ -9,7 +9,7 @@ from typing import Literal
 import pandas as pd
 import plotly.graph_objects as go
 
-Verdict = Literal["reproduced", "partly", "not reproduced"]
+Verdict = Literal["reproduced", "partly", "not reproduced", "not tested at this scale"]
 _RELATIONS = {"≥": operator.ge, "≤": operator.le, ">": operator.gt, "<": operator.lt}
 
 
@@ -24,6 +24,8 @@ class Check:
     format: str = ".1%"
     out_of: int | None = None
     """For a count, the number of cases."""
+    seeds: tuple[float, ...] = ()
+    """For a median, the value on each seed."""
 
     @property
     def passed(self) -> bool:
@@ -58,7 +60,9 @@ class Finding:
     ours: bool = False
     """The claim is this project's own, and not the paper's."""
     premises: tuple[Check, ...] = ()
-    """Such as a sample's size. They earn no credit, and if one fails the claim is not reproduced."""
+    """Such as a control. They earn no credit, and if one fails the claim is not reproduced."""
+    scale: tuple[Check, ...] = ()
+    """What the experiment's size must allow, such as a model that learned. A failure decides nothing."""
 
     def __post_init__(self) -> None:
         if not self.checks:
@@ -70,10 +74,12 @@ class Finding:
 
     @property
     def tested(self) -> bool:
-        return all(premise.passed for premise in self.premises)
+        return all(premise.passed for premise in (*self.premises, *self.scale))
 
     @property
     def verdict(self) -> Verdict:
+        if not all(check.passed for check in self.scale):
+            return "not tested at this scale"
         passed = [self.tested and check.passed for check in self.checks]
         return "reproduced" if all(passed) else "partly" if any(passed) else "not reproduced"
 

@@ -195,8 +195,15 @@ class Task(Settings):
         return {}
 
     def default_recipe(self) -> dict[str, Any]:
-        """Recipe settings that suit the task."""
+        """Recipe settings that suit the task. With `steps` among them, a run takes all of those steps."""
         return {}
+
+    def quick_recipe(self) -> dict[str, Any]:
+        """Changes to `default_recipe` for a run that is given no `steps`, and ends once it has learned."""
+        # On a fixed training set, the batches' accuracy says nothing of held-out inputs.
+        if "steps" in self.default_recipe() or self.for_training() != self:
+            return {}
+        return {"stop_at": 0.999, "block_steps": 10, "warmup": 20, "optimizer": "muon", "weight_decay": 0.1}
 
     def model_shape(self) -> dict[str, int]:
         """The sizes that the task dictates. A model takes those that its config has."""

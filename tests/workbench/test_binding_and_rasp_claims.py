@@ -10,8 +10,9 @@ import torch
 import probes
 from workbench.binding import Binding
 from workbench.binding.chapter import claims as binding
+from workbench.binding.chapter import seeds
 from workbench.binding.chapter.schemes import variance_lost
-from workbench.findings import Finding
+from workbench.findings import Finding, Section
 from workbench.rasp import claims as rasp
 
 SCHEMES = ["left-to-right", "right-to-left", "bidirectional", "bag-of-words", "multiplied"]
@@ -119,8 +120,23 @@ PLANTED = {
 @pytest.mark.parametrize("claim", PLANTED, ids=lambda claim: claim.__name__)
 def test_the_verdict_follows_the_data(claim):
     findings = [claim(*data) if isinstance(data, tuple) else claim(data) for data in PLANTED[claim]]
-    assert [each.verdict for each in findings] == ["reproduced"] + ["not reproduced"] * (len(findings) - 1)
+    assert [each.verdict for each in findings[:2]] == ["reproduced", "not reproduced"]
+    assert {each.verdict for each in findings[2:]} <= {"not reproduced", "not tested at this scale"}
     assert findings[1].tested
+
+
+def test_a_fall_counts_only_where_the_full_size_learned():
+    half = rasp.size_is_needed(cells([1, 0.6]), cells([1, 0.3]), "a layer fewer")
+    assert half.verdict == "not reproduced" and len(half.checks) == 1
+    assert rasp.size_is_needed(cells(0.6), cells(0.3), "a layer fewer").verdict == "not tested at this scale"
+
+
+def test_a_binding_verdict_follows_the_median_seed():
+    one, *others = (Section("", (binding.rule_takes_a_step("copy", x, 0),)) for x in (1, 0.5, 0.6))
+    recorded = pd.concat(seeds.values([section], seed) for seed, section in enumerate(others, 1))
+    (finding,) = seeds.with_other_seeds(one, recorded).items
+    assert (finding.verdict, finding.checks[0].value) == ("not reproduced", 0.6)
+    assert finding.checks[0].seeds == (1, 0.5, 0.6)
 
 
 @pytest.mark.parametrize("study", ["binding", "rasp"])

@@ -45,6 +45,11 @@ def depths(*needed, tried=(1, 2, 3, 4)):
     return table.assign(accuracy=np.where(table.n_layers >= table.automaton.map(least), 1, 0.6))
 
 
+def reaches(longest):
+    table = grid(group=["A5", "S5"], n_layers=[1, 2, 3], length=range(2, 9))
+    return table.assign(accuracy=np.where(table.length <= longest(table.n_layers), 1, 0.6))
+
+
 def sparse(transformer, recurrent):
     return pd.DataFrame({"transformer": [transformer, 1], "recurrent": [recurrent, 1]}, index=[1 / 16, 1])
 
@@ -138,6 +143,7 @@ PLANTED = {
             accuracy=lambda table: table.groupby("automaton").accuracy.transform("mean")
         ),
     ],
+    automata.length_needs_depth: [reaches(lambda n: 2**n), reaches(lambda n: 8), reaches(lambda n: 1)],
     automata.indirect_labels_suffice: [pd.Series({"a": 1, "b": 0.995}), pd.Series({"a": 0.9, "b": 0.6})],
     automata.sparse_labels_hurt: [sparse(0.5, 1), sparse(1, 1), sparse(0.99, 0.5)],
     automata.recurrence_needs_few_labels: [sparse(0.5, 1), sparse(0.5, 0.5), sparse(1, 1)],
@@ -210,10 +216,19 @@ PLANTED = {
 def test_a_claim_is_reproduced_where_it_is_true_and_not_where_it_is_false(claim):
     true, *false = (claim(*data) if isinstance(data, tuple) else claim(data) for data in PLANTED[claim])
     assert true.verdict == "reproduced"
-    assert false and [finding.verdict for finding in false] == ["not reproduced"] * len(false)
-    assert any(finding.tested for finding in false)
+    assert {finding.verdict for finding in false} <= {"not reproduced", "not tested at this scale"}
+    assert any(finding.tested and finding.verdict == "not reproduced" for finding in false)
     page = render(Chapter("study", "", "", (Section("", tuple(false)),)), "page")
     assert "nan" not in page.body
+
+
+def test_runs_too_small_to_decide_give_no_verdict_either_way():
+    undecided = [
+        automata.length_needs_depth(reaches(lambda n: np.minimum(n, 2))),
+        automata.algebra_needs_depth(depths(1, 2, 3, 4), mixed=0.2),
+        automata.shortcuts_break(runs(run("transformer", **STEADY_BUT_POOR))),
+    ]
+    assert {finding.verdict for finding in undecided} == {"not tested at this scale"}
 
 
 @pytest.mark.parametrize("module", [automata, turing])

@@ -17,10 +17,19 @@ def run(command):
     return exit_status(main, command.split())
 
 
-def test_help_loads_nothing_heavy():
-    command = [sys.executable, "-X", "importtime", "-m", "workbench", "--help"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert "diagnose" in done.stdout
+@pytest.mark.parametrize(
+    ("words", "answer"),
+    [
+        ("--help", "diagnose"),
+        ("diagnose --help", "--html"),
+        ("train counting --help", "--regions"),
+        ("train automaton parity --lenght 8 --out unused", "--length"),
+    ],
+)
+def test_help_and_a_misspelt_flag_load_nothing_heavy(words, answer):
+    command = [sys.executable, "-X", "importtime", "-m", "workbench", *words.split()]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert answer in done.stdout + done.stderr
     assert not {"torch", "pandas", "numpy"} & set(done.stderr.split())
 
 

@@ -211,6 +211,13 @@ class Simulation(Task):
         steps = 1000 if self.scratchpad else max(2000, 125 * self.length)
         return {"steps": steps, "batch_size": 32, "optimizer": "muon", "weight_decay": 0.1}
 
+    def quick_recipe(self) -> dict[str, Any]:
+        # A scratchpad is trained on the true states, which overrates a model that must read its own.
+        if self.scratchpad:
+            return {}
+        limit = {"stop_at": 0.995, "steps": max(2500, 160 * self.length), "block_steps": 10}
+        return limit | {"warmup": 20, "weight_decay": 0.3, "grow_at": 0.9}
+
     @property
     def _answers_by_logits(self) -> bool:
         return not self.scratchpad and type(self).answer is Simulation.answer

@@ -3,19 +3,18 @@
 import argparse
 import json
 import sys
-from collections.abc import Container, Iterable
-from typing import TYPE_CHECKING, Any, get_args
+from collections.abc import Container
+from typing import Any
 
 from workbench.arguments import Parser, command_line
+from workbench.commands.flags import SAVED, Flags, of_task
 from workbench.errors import InputError, unknown
 from workbench.studies import TASK_KINDS, task_type
 from workbench.user_code import load_task, reported
 
-if TYPE_CHECKING:
-    from workbench.settings import Settings
-
 PROGRAM = "python -m workbench train"
 _DESCRIPTION = (
+    "Without --steps, the run ends once it has learned. "
     "The same command again resumes the run, and with more --steps trains it for longer. "
     "The default model and recipe depend on the task's settings, and RUN/config.json lists what was used."
 )
@@ -34,26 +33,23 @@ def main(arguments: list[str]) -> None:
         first = Parser(prog=PROGRAM, description=f"Train a model. `{PROGRAM} TASK --help` lists the flags.")
         first.add_argument("task", help=f"{', '.join(TASK_KINDS)}, or FILE.py:TASK for one of your own")
         first.parse_args(arguments[:1])
-    is_file = ":" in arguments[0] or arguments[0].endswith(".py")
-    named = load_task(arguments[0]) if is_file else task_type(arguments[0])
-    task_class = named if isinstance(named, type) else type(named)
-    from workbench.devices import default_device, keep_freed_memory
-    from workbench.models.kinds import CONFIGS
-    from workbench.training.loop import train
-    from workbench.training.recipe import Recipe
-    from workbench.training.runs import with_settings
+    known, own = json.loads(SAVED.read_text("utf-8")), None
+    if ":" in arguments[0] or arguments[0].endswith(".py"):
+        own = load_task(arguments[0])
+        task_flags = of_task(own) if isinstance(own, type) else of_task(type(own), with_argument=False)
+    elif (task_flags := known["tasks"].get(arguments[0])) is None:
+        raise unknown("task", arguments[0], TASK_KINDS)
 
     parser = Parser(prog=f"{PROGRAM} {arguments[0]}", description=_DESCRIPTION)
     parser.add_argument("--out", required=True, metavar="RUN", help="the run folder")
     parser.add_argument("--seed", type=int, default=0, help="fixes the first weights and the data")
-    parser.add_argument("--model", choices=CONFIGS, dest="model.kind", help="the architecture")
+    parser.add_argument("--model", choices=known["architectures"], dest="model.kind", help="the architecture")
     parser.add_device()
-    taken = {"out", "seed", "model", "device", "help", *Recipe.model_fields}
-    positional = task_class.argument if named is task_class else None
-    flags = _add_flags(parser, "task", [task_class], positional=positional, prefixed=taken)
+    taken = {"out", "seed", "model", "device", "help", *known["recipe"]}
+    flags = _add_flags(parser, "task", task_flags, prefixed=taken)
     # A setting that the task has too, such as `causal`, is the task's to pass on.
-    flags += _add_flags(parser, "model", CONFIGS.values(), (*_SET_ELSEWHERE, *task_class.model_fields))
-    flags += _add_flags(parser, "recipe", [Recipe])
+    flags += _add_flags(parser, "model", known["model"], (*_SET_ELSEWHERE, *task_flags))
+    flags += _add_flags(parser, "recipe", known["recipe"])
     given, extra = parser.parse_known_args(arguments[1:])
     if extra and extra[0].startswith("--"):
         raise unknown("flag", extra[0].partition("=")[0], [*flags, "--out", "--seed", "--model", "--device"])
@@ -66,6 +62,11 @@ def main(arguments: list[str]) -> None:
             name.partition(".")[2]: value for name, value in chosen.items() if name.startswith(f"{group}.")
         }
 
+    from workbench.devices import default_device, keep_freed_memory
+    from workbench.training.loop import train
+    from workbench.training.runs import with_settings
+
+    named = task_type(arguments[0]) if own is None else own
     task, command = with_settings(named, settings("task")), command_line("train", *arguments)
     keep_freed_memory()
     try:
@@ -81,36 +82,21 @@ def main(arguments: list[str]) -> None:
 
 
 def _add_flags(
-    parser: Parser,
-    group: str,
-    owners: "Iterable[type[Settings]]",
-    skip: Container[str] = (),
-    positional: str | None = None,
-    prefixed: Container[str] = (),
+    parser: Parser, group: str, settings: Flags, skip: Container[str] = (), prefixed: Container[str] = ()
 ) -> list[str]:
     """A flag for each setting. One whose name is taken, such as a task's `seed`, is `--task-seed`."""
     section, flags = parser.add_argument_group(group), []
-    for name, field in {
-        name: field for owner in owners for name, field in owner.model_fields.items()
-    }.items():
-        options: dict[str, Any] = {"help": (field.description or "").replace("%", "%%")}
-        if (
-            group == "task"
-            and not field.is_required()
-            and not field.default_factory
-            and field.default not in (None, ())
-        ):
-            options["help"] += f" Default: {field.default}.".replace("%", "%%")
-        if name == positional:
-            optional = None if field.is_required() else "?"
+    for name, facts in settings.items():
+        options: dict[str, Any] = {"help": facts["help"].replace("%", "%%")}
+        if "positional" in facts:
+            optional = None if facts["positional"] == "required" else "?"
             section.add_argument(f"{group}.{name}", metavar=name.upper(), nargs=optional, **options)
         elif name not in skip:
-            choices = [choice for choice in get_args(field.annotation) if isinstance(choice, str)]
-            if field.annotation is bool:
+            if "switch" in facts:
                 options["action"] = argparse.BooleanOptionalAction
             else:
-                options |= {"type": _value, "metavar": "|".join(choices) or "X"}
-            word = field.serialization_alias or name
+                options |= {"type": _value, "metavar": "|".join(facts.get("choices", "X"))}
+            word = facts.get("word", name)
             flags.append("--" + (f"{group}_{word}" if word in prefixed else word).replace("_", "-"))
             section.add_argument(flags[-1], dest=f"{group}.{name}", **options)
     return flags

@@ -218,6 +218,11 @@ class Counting(Task):
             "readout": "cumulative",
         }
 
+    def quick_recipe(self) -> dict[str, Any]:
+        # An exact count of hundreds takes many times longer for each further point of accuracy.
+        target = round(min(0.994, max(0.96, 1 - self.length / 12_800)), 3)
+        return {"stop_at": target, "block_steps": 10, "warmup": 20, "lr": 0.01, "full_rate_length": 40}
+
     @property
     def _queries(self) -> range:
         """The numbers of the query tokens."""

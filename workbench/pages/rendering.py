@@ -95,7 +95,7 @@ def _result(study: str, finding: Finding) -> dict[str, Any]:
         "study": study,
         **{name: getattr(finding, name) for name in facts},
         "checks": [_row(check) for check in finding.checks],
-        "premises": [_row(premise) for premise in finding.premises],
+        "premises": [_row(premise) for premise in (*finding.premises, *finding.scale)],
     }
 
 
@@ -105,4 +105,4 @@ def _row(check: Check) -> dict[str, Any]:
         "value": float(check.value) if math.isfinite(check.value) else None,
         "rule": check.rule,
         "passed": check.passed,
-    }
+    } | ({"seeds": list(map(float, check.seeds))} if check.seeds else {})

@@ -38,7 +38,7 @@ def chapter() -> Chapter:
         f"{(plain.accuracy >= SOLVED).sum()} of {len(plain)} tasks to {SOLVED:.0%} or better. Its "
         f"attention resembles the program's on {(plain.overlap >= MATCH).sum()} of them, and on "
         f"{(guided.overlap >= MATCH).sum()} when training pulls it that way. The sequences have up to "
-        f"{experiments.sweep_length(sweep)} tokens."
+        f"{sweep.length} tokens."
     )
     return Chapter(
         "rasp",
@@ -161,15 +161,13 @@ def _size(sweep: Sweep, cells: pd.DataFrame) -> Section:
         f"The program's size gives {full.min():.1%} or better; a layer fewer costs most on {worst.idxmax()}, "
         f"{100 * worst.max():.0f} points"
     )
-    seeds = runs.seed.nunique()
     return Section(
         "Is the program's size enough, and is it needed?",
         (
-            f"Each task was trained for {runs.steps.max():,} steps on sequences of up to "
-            f"{experiments.sweep_length(sweep)} tokens, with "
-            f"{'one seed' if seeds == 1 else f'{seeds} seeds'} a cell. The paper's sequences run to 100 "
-            "tokens. At our length a small model can tabulate much of a task, and a gap of a point or so "
-            f"may be the seed's doing, so a fall counts from {100 * FALL:.0f} points.",
+            f"Each task was trained for {runs.steps.max():,} steps on sequences of up to {sweep.length} "
+            f"tokens, with {runs.seed.nunique()} seeds a cell, and we judge the median. The paper's models "
+            "are five times as wide, and its sequences run to 100 tokens. A fall counts from "
+            f"{100 * FALL:.0f} points, and only on a task that the program's size solves.",
             Figure(
                 "size",
                 figures.accuracy_by_size(table, title),

@@ -52,31 +52,44 @@ def size_is_enough(cells: pd.DataFrame, commonest: float) -> Finding:
 
 
 def size_is_needed(cells: pd.DataFrame, smaller: pd.DataFrame, case: str) -> Finding:
+    """A fall counts only on a task that the full size solves."""
     falls, theirs = (cells.accuracy - smaller.accuracy).dropna(), PUBLISHED["program size"] - PUBLISHED[case]
-    checks = tuple(Check(f"Fall on {name}", fall, "≥", FALL) for name, fall in falls.items())
-    return Finding(f"Accuracy falls with {case}.", checks, f"by {theirs.min():.1%} to {theirs.max():.1%}")
+    judged, enough = _solved(falls.to_frame("fall").join(cells))
+    checks = tuple(Check(f"Fall on {name}", fall, "≥", FALL) for name, fall in judged.fall.items())
+    published = f"by {theirs.min():.1%} to {theirs.max():.1%}"
+    return Finding(f"Accuracy falls with {case}.", checks, published, scale=enough)
 
 
 def supervised_attention_matches(cells: pd.DataFrame) -> Finding:
+    judged, enough = _solved(cells)
     return Finding(
         "With supervision, a transformer solves the task with the program's attention.",
-        (Check("Least overlap", cells.overlap.min(), "≥", MATCH, ".2f"),),
-        premises=_solved_and_no_control_matches(cells),
+        (Check(f"Least overlap, of {len(judged)} tasks", judged.overlap.min(), "≥", MATCH, ".2f"),),
+        premises=_no_control_matches(judged),
+        scale=enough,
     )
 
 
 def free_attention_matches(cells: pd.DataFrame) -> Finding:
+    judged, enough = _solved(cells)
     return Finding(
         "Without supervision, trained attention resembles the program's.",
-        tuple(Check(name, value, "≥", MATCH, ".2f") for name, value in cells.overlap.items()),
+        tuple(Check(name, value, "≥", MATCH, ".2f") for name, value in judged.overlap.items()),
         ours=True,
-        premises=_solved_and_no_control_matches(cells),
+        premises=_no_control_matches(judged),
+        scale=enough,
     )
 
 
-def _solved_and_no_control_matches(cells: pd.DataFrame) -> tuple[Check, ...]:
+def _solved(cells: pd.DataFrame) -> tuple[pd.DataFrame, tuple[Check, ...]]:
+    """The tasks to judge, and the check that at least half were solved."""
+    solved = cells.accuracy >= SOLVED
+    enough = Check(
+        "Tasks solved at the program's size", solved.sum(), "≥", (len(cells) + 1) // 2, "d", len(cells)
+    )
+    return cells[solved] if solved.any() else cells, (enough,)
+
+
+def _no_control_matches(cells: pd.DataFrame) -> tuple[Check, ...]:
     control = cells[["overlap_uniform", "overlap_untrained"]].max(axis=None)
-    return (
-        Check("Least accuracy", cells.accuracy.min(), "≥", SOLVED),
-        Check("Most overlap of even or untrained attention", control, "<", MATCH, ".2f"),
-    )
+    return (Check("Most overlap of even or untrained attention", control, "<", MATCH, ".2f"),)

@@ -1,7 +1,5 @@
 """The measurements behind the report's chapter."""
 
-import tomllib
-
 import pandas as pd
 
 from workbench.rasp.compiler.compiled import compile
@@ -83,15 +81,11 @@ def cross_examination(length: int, n: int) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["model", "program", "agreement", "passed", "tests", "accepted"])
 
 
-def sweep_length(sweep: Sweep) -> int:
-    return int(tomllib.loads(sweep.file)["task"]["length"])
-
-
 def commonest_answers(sweep: Sweep) -> dict[str, float]:
     """The accuracy of always giving a task's commonest answer."""
     shares = {}
     for name in sweep.table.program.unique():
-        targets = Rasp(program=name, length=sweep_length(sweep)).sample(2000, device="cpu").targets
+        targets = Rasp(program=name, length=sweep.length).sample(2000, device="cpu").targets
         counts = targets[targets >= 0].bincount()
         shares[name] = float(counts.max() / counts.sum())
     return shares

@@ -70,15 +70,9 @@ class Learner:
         self._parameters: dict[str, Tensor] = {}
         if isinstance(model, ModelConfig):
             self.n_classes = model.d_vocab_out
-            models = [model.replace(device="cpu").build(seed) for seed in seeds]
-            # Random steps between classes would add up to a wild first guess.
-            initial = [
-                {
-                    name: torch.zeros_like(w) if is_cumulative(name, recipe) else w
-                    for name, w in weights.items()
-                }
-                for weights in map(weights_of, models)
-            ]
+            self._config = model.replace(device="cpu")
+            models = [self._config.build(seed) for seed in seeds]
+            initial = list(map(self._first_weights, models))
             self.model: nn.Module = models[0].to(device)
             self.optimizer = Optimizer(initial, recipe, device)
         else:
@@ -201,6 +195,23 @@ class Learner:
         if self._parameters:
             self.model.load_state_dict(weights[0], strict=False)
             self._follow_optimizer()
+
+    @property
+    def can_restart(self) -> bool:
+        return not self._parameters
+
+    def restart(self, step: int) -> None:
+        """Draw new weights, which the seed and the step fix."""
+        models = [self._config.build(_stream(seed, step, 3)) for seed in self.seeds]
+        self.optimizer.assign(list(map(self._first_weights, models)))
+        self.optimizer.forget()
+
+    def _first_weights(self, model: nn.Module) -> dict[str, Tensor]:
+        # Random steps between classes would add up to a wild first guess.
+        return {
+            name: torch.zeros_like(weight) if is_cumulative(name, self.recipe) else weight
+            for name, weight in weights_of(model).items()
+        }
 
     def release(self) -> None:
         if self._graphed:

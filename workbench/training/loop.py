@@ -1,10 +1,11 @@
 """The training loop."""
 
 import math
+import sys
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import pairwise
 from pathlib import Path
 
@@ -20,8 +21,10 @@ from workbench.training.graphs import between_captures, own_stream
 from workbench.training.learner import Learner
 from workbench.training.modules import dtype_of, seeded, starting_point
 from workbench.training.open_run import OpenRun
+from workbench.training.pace import Pace
 from workbench.training.planning import ModelSettings, RecipeSettings, plan, plan_copy
 from workbench.training.recipe import Recipe
+from workbench.training.record import Record
 from workbench.training.run_files import metrics_table
 from workbench.training.runs import Run, describe, load_run
 
@@ -46,6 +49,7 @@ def train(
 ) -> Run:
     """Train a model. A dict for `model` or `recipe` changes some of the task's defaults.
 
+    Unless the recipe gives `steps`, the run ends once it has learned. If it does not, see `run.advice`.
     A `model` that is a module, ours or yours, is left as it is: a copy is trained, and is `run.model`.
     With `out`, the run is saved there as it goes. The same call resumes it or returns it finished, and
     one with more steps trains it for longer. `command` is recorded as the way to make the run again.
@@ -55,10 +59,16 @@ def train(
         raise InputError(
             f"the task must be an instance of a Task, such as Counting(length=16), not {task!r:.60}"
         )
-    planned = plan_copy(task, model, recipe) if isinstance(model, nn.Module) else plan(task, model, recipe)
+    saved = None
+    with suppress(InputError, OSError):
+        saved = None if out is None else Record.read(Path(out)).recipe
+    is_module = isinstance(model, nn.Module)
+    planned = (plan_copy if is_module else plan)(task, model, recipe, saved)  # type: ignore[arg-type]
     outcome = train_together(task, planned[0], planned[1], folders, device, progress, command)[seed]
     if isinstance(outcome, Diverged):
         raise outcome
+    if progress and outcome.advice:
+        tqdm.write(outcome.advice, file=sys.stderr)
     return outcome
 
 
@@ -72,8 +82,8 @@ def train_together(
     command: str | None = None,
 ) -> dict[int, Run | Diverged]:
     """Train the seeds in `folders` as one batched model. One that diverges does not disturb the others."""
-    if len(folders) > 1 and recipe.curriculum == "adaptive":
-        raise InputError('seeds can train together only if the curriculum is "fixed" or "none"')
+    if len(folders) > 1 and recipe.follows_accuracy:
+        raise InputError('seeds train together only with set steps, and a curriculum of "fixed" or "none"')
     if min(folders) < 0 or max(folders) >= 2**32:
         raise InputError("a seed must be a whole number from 0 to 2³² − 1")
     module = model if isinstance(model, nn.Module) else None
@@ -112,22 +122,32 @@ def _fit(learner: Learner, runs: Sequence[OpenRun], show: bool) -> None:
     step, origin = first.step, first.record.continued_from
     last = first.metrics[-1] if first.metrics else [step, task.length if step else 0, 0, 0, 0]
     length, score, seconds = int(last[1]), last[3], last[4]
+    # Weights that a run goes on from are the user's work, and are never thrown away.
+    pace = Pace(recipe, task.length, origin, learner.can_restart and not origin)
+    for row in first.metrics:
+        if row[0] > origin:
+            pace.observe(int(row[0]), int(row[1]), row[3])
     if first.state:
-        learner.restore([run.state for run in runs], step - origin)
+        learner.restore([run.state for run in runs], step - pace.begun)
     elif first.weights:
         learner.start_from([run.weights for run in runs])
     started, saved, snapshots = time.monotonic() - seconds, -math.inf, recipe.checkpoint_steps()
     if snapshots and not step:
         _keep(learner, runs, snapshot=0)
     with tqdm(total=recipe.steps, initial=step, unit="step", disable=not show) as bar:
-        while recipe.progress(step, seconds) < 1:
+        while recipe.progress(step, seconds) < 1 and not pace.reached:
+            if step == pace.begun > origin:
+                learner.restart(step)
+                length, score = 0, 0
             steps = range(step, min(step + recipe.block_steps, recipe.steps))
             # Under a time cap, the block is expected to take as long as the average one so far.
             ending = recipe.progress(steps.stop, seconds * steps.stop / max(step, 1))
             # A run that was given more steps does not go back to shorter inputs.
             length = max(length, recipe.length(ending, length, score, task.shortest_length(), task.length))
             rates = [
-                recipe.rate(number - origin, recipe.progress(number, seconds), length) for number in steps
+                recipe.rate(number - pace.begun, recipe.progress(number, seconds), length)
+                * pace.share(number)
+                for number in steps
             ]
             data, parts = learner.draw(step, len(steps), length), []
             for start, stop in pairwise(sorted({step, steps.stop, *snapshots.intersection(steps)})):
@@ -142,6 +162,7 @@ def _fit(learner: Learner, runs: Sequence[OpenRun], show: bool) -> None:
             step, score, seconds = steps.stop, metrics[0][1], time.monotonic() - started
             for run, (loss, right, *others) in zip(runs, metrics, strict=True):
                 run.metrics.append([step, length, loss, right, round(seconds, 2), *others])
+            pace.observe(step, length, score)
             bar.set_postfix(length=length, accuracy=f"{max(row[1] for row in metrics):.1%}", refresh=False)
             bar.update(len(steps))
             if not any(row[0] < DIVERGED_LOSS for row in metrics):
@@ -149,6 +170,8 @@ def _fit(learner: Learner, runs: Sequence[OpenRun], show: bool) -> None:
             if save := seconds - saved >= SECONDS_BETWEEN_SAVES:
                 saved = seconds
             _keep(learner, runs, step if step in snapshots else None, save)
+        if pace.reached:
+            bar.total, first.record = step, first.record.replace(stopped_at=step)
     # Saved before the final evaluation, which may fail.
     _keep(learner, runs, save=True)
 

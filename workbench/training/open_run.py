@@ -98,7 +98,7 @@ class OpenRun:
         except Damaged:
             rows = []
         if final:
-            start = int(rows[-1][0]) if rows else (found.recipe or {})["steps"]
+            start = int(rows[-1][0]) if rows else found.stopped_at or (found.recipe or {})["steps"]
         self.record = self.record.replace(continued_from=start, note=found.note)
         if final:
             self.snapshot(final, self.step)

@@ -57,6 +57,12 @@ class Optimizer:
         for group, rows in self._rows(weights).items():
             self.state[f"weights/{group}"].copy_(rows)
 
+    def forget(self) -> None:
+        for name, tensor in self.state.items():
+            if not name.startswith("weights/"):
+                tensor.zero_()
+        self.steps_taken.zero_()
+
     def weights(self) -> dict[str, Tensor]:
         """Every weight by its name in the model, as a differentiable function of the leaves."""
         weights = {}

@@ -19,10 +19,19 @@ from workbench.training.recipe import Recipe
 
 ModelSettings = ModelConfig | Mapping[str, Any] | None
 RecipeSettings = Recipe | Mapping[str, Any] | None
+Saved = Mapping[str, Any] | None
+_BY_STEP = ("steps", "checkpoints", "stages", "full_length_share")
+_OPTIMISER = ("optimizer", "lr", "muon_lr", "beta2", "weight_decay")
+_ENDING = ("stop_at", "steps", "block_steps")
 
 
-def plan(task: Task, model: ModelSettings, recipe: RecipeSettings) -> tuple[ModelConfig, Recipe]:
-    """Fill in the task's defaults, and refuse a model that cannot be built or does not fit the task."""
+def plan(
+    task: Task, model: ModelSettings, recipe: RecipeSettings, saved: Saved = None
+) -> tuple[ModelConfig, Recipe]:
+    """Fill in the task's defaults, and refuse a model that cannot be built or does not fit the task.
+
+    `saved` is the recipe of the run that the folder holds already.
+    """
     if not isinstance(model, ModelConfig | Mapping | None):
         raise InputError(f"the model must be a dict of settings, a config or a module, not {model!r:.60}")
     # Finding the context that a user's task needs draws from it.
@@ -36,20 +45,46 @@ def plan(task: Task, model: ModelSettings, recipe: RecipeSettings) -> tuple[Mode
     elif config.kind != task.default_model()["kind"]:
         _check_outputs(task, config)
     if not isinstance(recipe, Recipe):
-        recipe = Recipe(**{**task.default_recipe(), **(recipe or {})})
+        is_usual = config.kind == task.default_model()["kind"]
+        recipe = Recipe(**_with_defaults(task, recipe or {}, is_usual, saved))
     return config, recipe
 
 
-def plan_copy(task: Task, model: nn.Module, recipe: RecipeSettings) -> tuple[nn.Module, Recipe]:
+def _with_defaults(task: Task, given: Mapping[str, Any], usual_model: bool, saved: Saved) -> dict[str, Any]:
+    """The quick recipe, unless a setting counts in steps, or the saved run was begun with the other one."""
+    defaults, quick = task.default_recipe(), task.quick_recipe()
+    # What a user's task sets is as explicit as what they pass.
+    is_explicit = _is_ours(task.quick_recipe) and not _is_ours(task.default_recipe)
+    asked = {**(defaults if is_explicit else {}), **given}
+    if not usual_model or not asked.keys().isdisjoint(_OPTIMISER):
+        # The rest was tuned together, on one architecture.
+        quick = {name: value for name, value in quick.items() if name in _ENDING}
+    by_step = any(asked.get(name) for name in _BY_STEP) or asked.get("curriculum") == "fixed"
+    fixed, early = defaults | asked, defaults | quick | asked
+    options = [early, fixed]
+    if asked.get("stop_at", None if by_step else True) is None:
+        options = [fixed, {**early, "stop_at": None}]
+
+    def differences(option: Mapping[str, Any]) -> int:
+        settings = Recipe(**option).model_dump(mode="json", exclude={"steps", "time_cap"})
+        return sum((saved or {}).get(name, value) != value for name, value in settings.items())
+
+    return min(options, key=differences)
+
+
+def _is_ours(method: Any) -> bool:
+    return str(method.__module__).startswith("workbench.")
+
+
+def plan_copy(
+    task: Task, model: nn.Module, recipe: RecipeSettings, saved: Saved = None
+) -> tuple[nn.Module, Recipe]:
     """A copy of a model to train, and a recipe whose defaults suit it."""
     is_whole = isinstance(recipe, Recipe)
     given = recipe.model_dump(exclude_unset=True) if isinstance(recipe, Recipe) else dict(recipe or {})
     # A graph cannot replay a step that reads values on the host, as many modules do.
-    defaults = {
-        **({} if is_whole else task.default_recipe()),
-        **({} if own_config(model) else {"cuda_graph": False}),
-    }
-    planned = Recipe(**defaults | given)
+    graph: dict[str, Any] = {} if own_config(model) else {"cuda_graph": False}
+    planned = Recipe(**graph | (given if is_whole else _with_defaults(task, given, False, saved)))
     with seeded(0, device_of(model)):
         twin = _fitted(copied(model), task)
         _check_trainable(task, twin, model)

@@ -20,7 +20,9 @@ class Recipe(Settings):
     """Training settings. The rate warms up, holds, and falls linearly to zero over the second half."""
 
     steps: PositiveInt = 3000
-    """Optimiser steps, each on a fresh batch."""
+    """Optimiser steps, each on a fresh batch. Give this for a fixed schedule; with stop_at it is a limit."""
+    stop_at: float | None = Field(default=None, gt=0, le=1)
+    """End once the run holds this accuracy at full length. Set for you, unless you give steps."""
     batch_size: PositiveInt = 64
     """Sequences per step."""
     optimizer: Literal["adamw", "muon"] = "adamw"
@@ -76,6 +78,11 @@ class Recipe(Settings):
         if isinstance(self.checkpoints, tuple) and max(self.checkpoints, default=0) > self.steps:
             raise ValueError(f"the checkpoint at step {max(self.checkpoints)} is past the {self.steps} steps")
         return self
+
+    @property
+    def follows_accuracy(self) -> bool:
+        """Whether each seed takes its own course, and so cannot train in a batch with others."""
+        return self.curriculum == "adaptive" or self.stop_at is not None
 
     def progress(self, step: int, seconds: float) -> float:
         return max(step / self.steps, seconds / self.time_cap if self.time_cap else 0)

@@ -38,6 +38,8 @@ class Record(Settings):
     continued_from: int = 0
     """The step at which the run had last finished, if it was then trained for longer."""
     diverged_at: int | None = None
+    stopped_at: int | None = None
+    """The step at which the run ended, if it held the recipe's `stop_at` by then."""
 
     @staticmethod
     def read(folder: Path) -> "Record":
@@ -58,7 +60,7 @@ class Record(Settings):
         if found.diverged_at is not None:
             free = ("recipe ", "the seed")
         elif self.is_longer(found):
-            free = ("recipe steps", "recipe time_cap")
+            free = ("recipe steps", "recipe time_cap", "recipe stop_at")
         # Version 1 kept no sample.
         free += ("the task's sample",) * (found.task_sample is None)
         for name in ours:
@@ -67,11 +69,13 @@ class Record(Settings):
         return None
 
     def is_longer(self, other: "Record") -> bool:
-        """Whether this allows more steps or more time than `other`, and less of neither."""
+        """Whether this allows more steps, time or accuracy than `other`, and less of none."""
         ours, theirs = (
-            [(record.recipe or {}).get(name) or math.inf for name in ("steps", "time_cap")]
+            [(record.recipe or {}).get(name) or math.inf for name in ("steps", "time_cap", "stop_at")]
             for record in (self, other)
         )
+        if other.stopped_at is not None and ours[2] > theirs[2]:
+            return ours[0] > other.stopped_at
         return ours != theirs and all(a >= b for a, b in zip(ours, theirs, strict=True))
 
     def identity(self) -> dict[str, Any]:

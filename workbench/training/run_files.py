@@ -87,7 +87,7 @@ def read_metrics(folder: Path, record: Record) -> pd.DataFrame:
     if recipe and record.accuracy is not None:
         # The file rounds the seconds.
         step, seconds = table["step"].iloc[-1], table["seconds"].iloc[-1] * 1.0001 + 0.01
-        if step < recipe["steps"] and seconds < (recipe.get("time_cap") or math.inf):
+        if step < (record.stopped_at or recipe["steps"]) and seconds < (recipe.get("time_cap") or math.inf):
             raise Damaged(f"{path} is truncated (it ends at step {step})")
     return table
 

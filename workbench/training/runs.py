@@ -22,6 +22,7 @@ from workbench.models.kinds import CONFIGS, config_type
 from workbench.shipped import run_folder
 from workbench.task import Task, accuracy
 from workbench.training import run_files as files
+from workbench.training.advice import advice
 from workbench.training.modules import (
     MODULE,
     adapted_as,
@@ -71,6 +72,11 @@ class Run:
         )
         remedy = "; the same command resumes it" if self.folder else ""
         return f"This run is unfinished: it stopped {where}{remedy}."
+
+    @property
+    def advice(self) -> str | None:
+        """What to try if the run finished without learning its task, and otherwise None."""
+        return advice(self.record, self.metrics)
 
     def __repr__(self) -> str:
         state = "unfinished" if self.record.diverged_at is None else "diverged"

@@ -58,7 +58,7 @@ def grid(none, rotary, bidirectional):
 
 PUBLISHED = grid([0.1, 0.1, 0.95], [0.9, 0.92, 0.94], [0.2])
 PLANTED = {
-    claims.task_is_learned: [(0.98,), (0.6,)],
+    claims.task_is_learned: [(0.98, 0.96), (0.6, 0.6)],
     claims.encoder_finds_regions: [(0.95, 0.01, 50, 1.1), (0, 0, 1, 1), (0.9, 0.9, 1, 1)],
     claims.decoder_focuses: [(0.97, 0.11), (0.4, 0.11), (1, 1)],
     claims.bias_is_needed: [bias(True, 1), bias(False, 0), bias(False, 1)],
@@ -83,9 +83,11 @@ PLANTED = {
     ],
     claims.imitation_needs_width: [imitation(lambda n: n), imitation(lambda _: 8), imitation(lambda _: 99)],
     claims.causal_is_better: [PUBLISHED, grid([0.99], [0.99], [0.99]), grid([0.2], [0.2], [0.2])],
+    claims.bidirectional_models_fail: [(*PUBLISHED, 512), (*grid([1], [1], [0.9]), 512), (*PUBLISHED, 64)],
     claims.no_positions_is_best: [
         PUBLISHED,
         grid([0.99], [0.99], [0.2]),
+        grid([0.99], [0.99], [0.99]),
         grid([0.1, 0.1, 0.3], [0.2], [0.2]),
     ],
 }
@@ -95,8 +97,8 @@ PLANTED = {
 def test_a_claim_is_reproduced_where_it_is_true_and_not_where_it_is_false(claim):
     true, *false = (claim(*data) for data in PLANTED[claim])
     assert true.verdict == "reproduced"
-    assert {finding.verdict for finding in false} == {"not reproduced"}
-    assert any(finding.tested for finding in false)
+    assert {finding.verdict for finding in false} <= {"not reproduced", "not tested at this scale"}
+    assert any(finding.tested and finding.verdict == "not reproduced" for finding in false)
 
 
 def test_every_finding_is_made_by_a_claim_that_has_planted_data():

@@ -1,7 +1,8 @@
 """Turing machine, queue machine and transformer, each against the one before."""
 
+import statistics
 from dataclasses import replace
-from itertools import islice, product
+from itertools import islice, pairwise, product
 
 import psutil
 import pytest
@@ -234,8 +235,8 @@ def test_memory_is_flat_over_a_million_tokens():
     encoding = Direct(PACER)
     reader, model = Reader(encoding, "", 16), turing.construct(PACER, device="cpu")
     tokens, resident = reader.follow(decode(encoding.queue, model, reader.prompt), 10**6), []
-    for count in (10_000, 990_000):
-        assert sum(1 for _ in islice(tokens, count)) == count
+    for _ in range(10):
+        assert sum(1 for _ in islice(tokens, 100_000)) == 100_000
         resident.append(psutil.Process().memory_info().rss)
-    # Less than a byte a token.
-    assert resident[1] - resident[0] < 990_000
+    # Less than a byte a token. A leak grows in every stretch; the allocator takes a megabyte now and then.
+    assert statistics.median(after - before for before, after in pairwise(resident)) < 100_000

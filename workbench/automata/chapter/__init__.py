@@ -7,6 +7,7 @@ from workbench.automata.chapter.algebra import algebra_section, own_algebra_sect
 from workbench.automata.chapter.constructions import constructions_section
 from workbench.automata.chapter.depth import depth_section
 from workbench.automata.chapter.diagnoses import diagnosis_section, forecast_section, run_sections
+from workbench.automata.chapter.lengths import length_section
 from workbench.automata.chapter.shifts import brittleness_section, guiding_section, lowest_medians
 from workbench.automata.chapter.supervision import supervision_section
 from workbench.automata.diagnosis import diagnose
@@ -21,7 +22,13 @@ SOURCE = (
 
 def chapter() -> Chapter:
     theory = algebra_section(), constructions_section()
-    questions = depth_section(), supervision_section(), brittleness_section(), guiding_section()
+    questions = (
+        depth_section(),
+        length_section(),
+        supervision_section(),
+        brittleness_section(),
+        guiding_section(),
+    )
     sections = (*theory, diagnosis_section(), forecast_section(), *questions)
     return Chapter("automata", "Shortcuts to automata", _summary(), sections, SOURCE)
 

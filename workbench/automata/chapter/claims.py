@@ -140,14 +140,40 @@ def least_depths(runs: pd.DataFrame) -> pd.Series:
     return runs[runs.accuracy >= LEARNED].groupby("automaton").n_layers.min().reindex(AUTOMATA)
 
 
-def algebra_needs_depth(runs: pd.DataFrame) -> Finding:
+def algebra_needs_depth(runs: pd.DataFrame, mixed: float = 1) -> Finding:
+    """`mixed` is the share of S5's states that hold 90% of the inputs, halfway through."""
     least = least_depths(runs)
     rises = pd.Series([least[names].mean() for names in FAMILIES.values()]).diff()
     quantity = "Smallest rise in the mean least sufficient depth, from one family to the next"
     return Finding(
         "The more complex the algebra, the more layers training needs.",
         (Check(quantity, rises.min(), ">", 0, ".2f"),),
-        premises=(Check("Automata that reach 99% at some depth", least.count(), "≥", len(AUTOMATA), "d"),),
+        scale=(
+            Check("Automata that reach 99% at some depth", least.count(), "≥", len(AUTOMATA), "d"),
+            Check("Share of S5's states in common use, halfway through an input", mixed, "≥", 0.75, ".0%"),
+        ),
+    )
+
+
+def longest_learned(scores: pd.DataFrame) -> pd.DataFrame:
+    """By group and depth, the longest input that a run learned. One symbol needs no composition."""
+    learned = scores.length.where(scores.accuracy >= LEARNED, 1).astype(int)
+    return learned.groupby([scores.group, scores.n_layers]).max().unstack()
+
+
+def length_needs_depth(scores: pd.DataFrame) -> Finding:
+    reach = longest_learned(scores)
+    gain = reach.iloc[:, -1] / reach.iloc[:, 0]
+    return Finding(
+        "On a non-solvable group, a longer input needs a deeper transformer.",
+        tuple(
+            Check(
+                f"{group}: longest input learned by the deepest model ÷ by the shallowest", x, "≥", 2, ".1f"
+            )
+            for group, x in gain.items()
+        ),
+        published="no constant depth suffices, unless TC⁰ = NC¹",
+        scale=(Check("Longest input learned, in the harder group", reach.max(axis=1).min(), "≥", 3, "d"),),
     )
 
 
@@ -186,7 +212,7 @@ def shortcuts_break(runs: pd.DataFrame) -> Finding:
         "A shortcut to parity breaks under other token probabilities and on longer inputs.",
         _broken(plain, "The transformer's"),
         published="about 82% and 85% at Pr(1) = 0.05 and 0.95",
-        premises=(_learned(plain),),
+        scale=(_learned(plain),),
     )
 
 
@@ -196,7 +222,8 @@ def recurrence_holds(runs: pd.DataFrame) -> Finding:
         "A recurrent model holds under the shifts that break a shortcut to parity.",
         tuple(Check(f"The GRU's fall {kind}", fall, "≤", _HOLDS) for kind, fall in _falls(recurrent).items()),
         published="the LSTM stays at 100%",
-        premises=(_learned(recurrent), *_broken(runs[runs.case == "transformer"], "The transformer's")),
+        premises=_broken(runs[runs.case == "transformer"], "The transformer's"),
+        scale=(_learned(recurrent),),
     )
 
 
@@ -212,7 +239,8 @@ def guidance_works(runs: pd.DataFrame, shipped_fall: float) -> Finding:
             Check("Largest fall with both, here or in `parity-scratchpad`", fall, "≤", _HOLDS),
         ),
         published="100% at every Pr(1)",
-        premises=(_learned(guided), *_broken(plain, "The unguided model's")),
+        premises=_broken(plain, "The unguided model's"),
+        scale=(_learned(guided),),
     )
 
 

@@ -7,7 +7,7 @@ from plotly.subplots import make_subplots
 
 from probes import theme
 from workbench.automata.chapter import claims
-from workbench.automata.chapter.recorded import recorded, scale, trained_length
+from workbench.automata.chapter.recorded import recorded, scale
 from workbench.automata.diagnosis.figures import LEGEND_BELOW, MECHANISM_COLOURS
 from workbench.automata.task import Simulation
 from workbench.findings import Figure, Section, Table
@@ -36,7 +36,7 @@ def depth_section() -> Section:
     best = runs.pivot_table(index="automaton", columns="n_layers", values="accuracy", aggfunc="max")
     best = best.reindex(PUBLISHED.index)
     published = PUBLISHED.reindex(columns=best.columns)
-    common = _common_states(Simulation("S5", trained_length(sweep) // 2))
+    common = _common_states(Simulation("S5", sweep.length // 2))
     data = runs[["automaton", "n_layers", "seed", "accuracy", "mechanism", "spans"]]
     both = pd.DataFrame({"best": best.stack(), "published": published.stack()})
     numbers = both.rename_axis(["automaton", "n_layers"])
@@ -49,9 +49,10 @@ def depth_section() -> Section:
             "tokens.",
             "Short inputs make a large group easier than its algebra suggests, if its tokens spread slowly "
             f"over its states. Halfway through, nine inputs to S5 in ten are in {common} "
-            "of its 120 states. So a flat solution to S5 here says nothing against the paper's lower bound.",
-            claims.shortcuts_are_found(runs, trained_length(sweep)),
-            claims.algebra_needs_depth(runs),
+            "of its 120 states. So success on S5 here says nothing against the paper's lower bound. The next "
+            "section uses tokens that mix at once.",
+            claims.shortcuts_are_found(runs, sweep.length),
+            claims.algebra_needs_depth(runs, common / 120),
             Table(
                 "least-depth",
                 _least_depths(runs),

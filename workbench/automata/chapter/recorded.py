@@ -1,6 +1,5 @@
 """What the sections on the four questions share: their recorded sweeps, and one way to draw seeds."""
 
-import tomllib
 from collections.abc import Sequence
 
 import pandas as pd
@@ -27,13 +26,9 @@ def recorded(question: str) -> tuple[Sweep, pd.DataFrame]:
     return sweep, sweep.table[sweep.table["status"] == "finished"]
 
 
-def trained_length(sweep: Sweep) -> int:
-    return int(tomllib.loads(sweep.file)["task"]["length"])
-
-
 def scale(sweep: Sweep) -> str:
     """How large the runs were, in words."""
-    length, table = trained_length(sweep), sweep.table
+    length, table = sweep.length, sweep.table
     steps = " or ".join(f"{n:,.0f}" for n in sorted(table["steps"].dropna().unique()))
     missing = (table["status"] != "finished").sum()
     note = f" {missing} of the {len(table)} runs did not finish." if missing else ""

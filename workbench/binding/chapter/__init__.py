@@ -1,14 +1,16 @@
 """The report's chapter on binding."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 
-from workbench.binding.chapter import beyond, claims, mechanisms, schemes
+from workbench.binding.chapter import beyond, claims, mechanisms, schemes, seeds
 from workbench.binding.diagnosis import CAPTION, diagnose
 from workbench.binding.one_hot import redraw
 from workbench.binding.rules import try_update_rules
 from workbench.binding.surgery import swap_filler
 from workbench.findings import Chapter, Figure, Finding, Section
 from workbench.models.gru import GRUEncoderDecoder
+from workbench.recorded import Recorded
 from workbench.training.runs import Run
 
 COUNTING_RUN = "counting-512"
@@ -17,17 +19,17 @@ COUNTING_RUN = "counting-512"
 def chapter(load: Callable[[str], Run]) -> Chapter:
     """`load` opens a shipped run of any study."""
     runs = {name: load(f"binding-{name}") for name in ("copy", "reverse", "sort", "interleave")}
-    sections = (
-        schemes.calibration(runs),
-        schemes.final_states(runs),
-        every_state := schemes.every_state(runs),
-        schemes.one_hot(runs),
-        rules := mechanisms.update_rules(runs),
-        mechanisms.update_gate(runs["copy"]),
-        surgery := mechanisms.surgery(runs),
-        beyond.transformer(load("binding-reverse-transformer")),
-        beyond.counting(load(COUNTING_RUN)),
+    runs["transformer"], others = load("binding-reverse-transformer"), Recorded.read(seeds.FOLDER)
+    pooled = [seeds.with_other_seeds(section, others.table) for section in seeded_sections(runs)]
+    _, every_state, _, rules, _, surgery, _ = pooled
+    method = schemes.calibration(runs)
+    scale = (
+        f"Each task has {1 + others.table.seed.nunique()} seeds, and a check is their median. "
+        f"Figures show seed 0. The others were trained by `{others.trained_by}`, and measured by "
+        f"`{others.command}`."
     )
+    method = replace(method, items=(method.items[0], scale, *method.items[1:]))
+    sections = (method, *pooled, beyond.counting(load(COUNTING_RUN)))
     fits, steps, swaps = (_figures(section) for section in (every_state, rules, surgery))
     recursion = [item for item in every_state.items if isinstance(item, Finding)][-1]
     summary = (
@@ -41,6 +43,20 @@ def chapter(load: Callable[[str], Run]) -> Chapter:
         "Kim, Implicit mechanisms for symbol manipulation in RNNs (poster, 2025)"
     )
     return Chapter("binding", "Symbol binding", summary, sections, source)
+
+
+def seeded_sections(runs: Mapping[str, Run]) -> list[Section]:
+    """The sections whose findings are about one seed's models: a GRU for each task, and a transformer."""
+    grus = {name: run for name, run in runs.items() if name != "transformer"}
+    return [
+        schemes.final_states(grus),
+        schemes.every_state(grus),
+        schemes.one_hot(grus),
+        mechanisms.update_rules(grus),
+        mechanisms.update_gate(grus["copy"]),
+        mechanisms.surgery(grus),
+        beyond.transformer(runs["transformer"]),
+    ]
 
 
 def _figures(section: Section) -> list[str]:

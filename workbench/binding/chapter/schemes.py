@@ -58,8 +58,8 @@ def calibration(runs: Mapping[str, Run]) -> Section:
         "The method, on known answers",
         (
             "A GRU reads up to six digits, and a second GRU must copy, reverse, sort or interleave them "
-            "from its last state alone. Each task has one trained model, the only seed that was trained, "
-            f"and the worst of them gets {worst:.1%} of unseen sequences entirely right.",
+            "from its last state alone. "
+            f"The worst of the shipped models gets {worst:.1%} of unseen sequences entirely right.",
             "A tensor product representation gives each digit a filler vector and each place a role "
             "vector, and explains the state as an affine map of `Σ filler ⊗ role`. A role scheme says what "
             "a place is: its distance from the start, from the end or from both, its two neighbours "

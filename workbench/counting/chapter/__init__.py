@@ -8,7 +8,7 @@ from workbench.counting.chapter import claims
 from workbench.counting.chapter.forecasts import audit_section, forecast_section, side_by_side_section
 from workbench.counting.chapter.mechanism import decoder_section, encoder_section, values_section
 from workbench.counting.chapter.theory import bidirectional_section, ground_truth_section
-from workbench.counting.chapter.training import development_section, grid_section
+from workbench.counting.chapter.training import codes_section, development_section, grid_section
 from workbench.counting.diagnosis import Diagnosis, examine, examine_encoder_decoder
 from workbench.counting.instruments.attention import attention_profile, sequence_attention
 from workbench.counting.instruments.regions import region_code
@@ -23,7 +23,7 @@ from workbench.task import accuracy
 from workbench.training.runs import Run, load_run
 from workbench.training.sweeps.results import read_sweep
 
-MAIN, LINEAR = "counting-512", "counting-64-linear"
+MAIN, LINEAR, LIKE_THE_PAPER = "counting-512", "counting-64-linear", "counting-512-linear"
 GRID = DATA / "sweeps" / "counting-grid"
 SIDE_BY_SIDE = ("counting-64-robust", "counting-64-brackets", "counting-64-zeros")
 SOURCE = "Golkar et al., Contextual Counting (arXiv 2406.02585), numbered as in the authors' blog post"
@@ -44,6 +44,7 @@ def chapter() -> Chapter:
         ground_truth_section(),
         bidirectional_section(linear),
         grid_section(read_sweep(GRID)),
+        codes_section(read_sweep("counting-causal")),
         development_section(Recorded.read(FOLDER / "development"), LINEAR),
     )
     matched = audit.by_shift.wrong_matched
@@ -103,6 +104,7 @@ def _summary(score: float, diagnosis: Diagnosis) -> str:
 
 
 def _task_section(run: Run, score: float, diagnosis: Diagnosis) -> Section:
+    plain = load_run(LIKE_THE_PAPER, Counting)
     return Section(
         "What the model does",
         (
@@ -111,6 +113,8 @@ def _task_section(run: Run, score: float, diagnosis: Diagnosis) -> Section:
             "encoder block with no position code, and one decoder block whose prompts are the region "
             "numbers.",
             diagnosis.summary(),
-            claims.task_is_learned(score),
+            f"The paper's decoder has no MLP, and neither has that of `{plain.name}`. Each model is the only "
+            "seed trained with its recipe, and is scored on 4,000 fresh sequences.",
+            claims.task_is_learned(score, accuracy(plain.model, plain.task, 4000, seed=1)),
         ),
     )

@@ -11,13 +11,17 @@ MISPLACED = 0.05
 _ENOUGH_MISTAKES, _NOTABLE = 20, 0.05
 
 
-def task_is_learned(accuracy: float) -> Finding:
+def task_is_learned(accuracy: float, cross_attention_only: float) -> Finding:
     return Finding(
         "One causal encoder block with no position code, and one decoder block, learn the task at "
         "length 512.",
-        (Check("Accuracy on 4,000 fresh sequences", accuracy, "≥", 0.95),),
-        published="95% at best, with a cross-attention-only decoder and an unpublished sampler. "
-        "Our decoder has an MLP, so the two are not like for like.",
+        (
+            Check(
+                "Accuracy with the paper's decoder, cross-attention alone", cross_attention_only, "≥", 0.95
+            ),
+            Check("Accuracy with an MLP in the decoder too", accuracy, "≥", 0.95),
+        ),
+        published="95% at best, with a cross-attention-only decoder and an unpublished sampler.",
     )
 
 
@@ -133,7 +137,7 @@ def bias_decides_failures(audited: pd.DataFrame) -> Finding:
         published="A BoS bias survives both shifts, a `]` bias fails with three regions, "
         "and a `0` bias at another length.",
         # With fewer, chance alone reaches that correlation more than one time in twenty.
-        premises=(Check("Models", audited.run.nunique(), "≥", 13, "d"),),
+        scale=(Check("Models", audited.run.nunique(), "≥", 13, "d"),),
     )
 
 
@@ -220,29 +224,34 @@ def causal_is_better(runs: pd.DataFrame) -> Finding:
     causal, bidirectional = runs.accuracy[runs.causal], runs.accuracy[~runs.causal]
     lead = causal.median() - bidirectional.median()
     return Finding(
-        "Finding 1: causal transformers far outperform bidirectional ones, which fail with any "
-        "position code.",
-        (
-            Check("Median causal run less the median bidirectional one", lead, "≥", 0.2),
-            Check("Best bidirectional run", bidirectional.max(), "≤", 0.5),
-        ),
+        "Finding 1: causal transformers far outperform bidirectional ones.",
+        (Check("Median causal run less the median bidirectional one", lead, "≥", 0.2),),
         published="At best 95% causal and 24% bidirectional, at length 512 with a cross-attention-only "
         "decoder and an unpublished sampler.",
-        premises=(_learned(causal),),
+        scale=(_learned(causal),),
+    )
+
+
+def bidirectional_models_fail(runs: pd.DataFrame, length: int) -> Finding:
+    return Finding(
+        "Finding 1, continued: bidirectional transformers fail with any position code.",
+        (Check("Best bidirectional run", runs.accuracy[~runs.causal].max(), "≤", 0.5),),
+        published="24% at best, at length 512.",
+        # On short inputs, position codes can imitate the causal mask: see Proposition 4.
+        scale=(Check("Length of the bidirectional runs", length, "≥", 256, "d"),),
     )
 
 
 def no_positions_is_best(runs: pd.DataFrame) -> Finding:
-    causal = runs[runs.causal]
-    best, median = (causal.groupby("positions").accuracy.agg(how) for how in ("max", "median"))
+    best, median = (runs.groupby("positions").accuracy.agg(how) for how in ("max", "median"))
     lead, steadier = best["none"] - best.drop("none").max(), median["rotary"] - median["none"]
     return Finding(
-        "Finding 2: NoPE gives the best model, but rotary trains more consistently.",
+        "Finding 2: no position code (NoPE) gives the best model, but rotary trains more consistently.",
         (
             # A lead of a few answers in thousands is sampling noise.
             Check("Best NoPE run less the best with a code", lead, "≥", 0.005, ".2%"),
             Check("Median rotary run less the median NoPE one", steadier, "≥", 0.05, ".2%"),
         ),
         published="Medians of 10% for NoPE, and 31% and 92% for rotary with and without BoS.",
-        premises=(_learned(causal.accuracy),),
+        scale=(_learned(runs.accuracy), Check("Median run of the worst code", median.min(), "≤", 0.95)),
     )

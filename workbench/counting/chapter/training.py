@@ -33,36 +33,58 @@ _PUBLISHED_BIDIRECTIONAL_BEST = (24, 13, 14)
 
 
 def grid_section(sweep: Sweep) -> Section:
-    runs = sweep.table[sweep.table.status == "finished"]
-    causal = runs[runs.causal]
+    runs, length = _finished(sweep)
+    medians = runs.groupby("causal").accuracy.median()
+    title = f"The median run scores {medians[True]:.1%} if causal and {medians[False]:.1%} if bidirectional"
     return Section(
-        "Which architectures learn it",
+        "Does it need causal attention?",
         (
-            f"The paper's grid, with its cross-attention-only decoder, in {len(runs)} runs. Ours is at "
-            "length 64, with a length curriculum and Muon; the paper's is at length 512, with an "
-            "unpublished sampler and optimiser. So compare the order of the cells, and not their levels. "
-            "`data/sweeps/counting-paper.toml` is the same grid at length 512.",
-            Figure(
-                "grid",
-                _grid_figure(runs),
-                runs,
-                "A dot per seed; the dashed line is the best fixed guess at our length. Shorter means "
-                "length 38 here and 300 in the paper. For bidirectional models the paper's mark is its best "
-                "over all position codes.",
-                sweep.command,
-            ),
-            Table(
-                "grid-cells",
-                _grid_table(runs),
-                "Accuracy in percent, as median / best over seeds.",
-                sweep.command,
-            ),
+            f"The paper's grid of encoders, with its cross-attention-only decoder, in {len(runs)} runs. Ours "
+            f"is at length {length}, with a length curriculum and Muon; the paper's is at length 512, with "
+            "an unpublished sampler and optimiser. So compare the order of the cells, and not their levels. "
+            "NoPE means no position code, and BoS a beginning-of-sequence token.",
+            _dots("grid", runs, length, title, sweep),
             claims.causal_is_better(runs),
-            f"At our length the median causal run scores {causal.accuracy.median():.1%}, which leaves little "
-            "room for one position code to lead another.",
+            claims.bidirectional_models_fail(runs, length),
+        ),
+    )
+
+
+def codes_section(sweep: Sweep) -> Section:
+    runs, length = _finished(sweep)
+    medians = runs.groupby("positions").accuracy.median().sort_values(ascending=False)
+    title = f"Median accuracy at length {length}: " + ", ".join(
+        f"{_CODES[code]} {score:.1%}" for code, score in medians.items()
+    )
+    return Section(
+        "Which position code is best?",
+        (
+            f"On short inputs every position code learns the task, so we train the causal half of the grid "
+            f"again at length {length}, in {len(runs)} runs of {runs.steps.max():,} steps. The recipe was "
+            "tuned on NoPE, which may favour it.",
+            _dots("codes", runs, length, title, sweep),
+            Table(
+                "codes-cells", _grid_table(runs), "Accuracy in percent, as median / best seed.", sweep.command
+            ),
             claims.no_positions_is_best(runs),
         ),
     )
+
+
+def _finished(sweep: Sweep) -> tuple[pd.DataFrame, int]:
+    runs = sweep.table[sweep.table.status == "finished"]
+    return runs.assign(causal=runs.get("causal", True)), sweep.length
+
+
+def _dots(name: str, runs: pd.DataFrame, length: int, title: str, sweep: Sweep) -> Figure:
+    task = Counting(length=length)
+    caption = (
+        "A row for each encoder and a dot for each seed; further right is better. The dashed line is the "
+        f"best fixed guess. Shorter means length {task.shifts()['shorter'].length} here, 300 in the paper."
+    )
+    if not runs.causal.all():
+        caption += " For bidirectional models the paper's mark is its best over all position codes."
+    return Figure(name, _grid_figure(runs, task, title), runs, caption, sweep.command)
 
 
 def _cells(runs: pd.DataFrame) -> list[tuple[str, pd.DataFrame, tuple]]:
@@ -88,7 +110,7 @@ def _grid_table(runs: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(table)
 
 
-def _grid_figure(runs: pd.DataFrame) -> go.Figure:
+def _grid_figure(runs: pd.DataFrame, task: Counting, title: str) -> go.Figure:
     cells = _cells(runs)
     figure = make_subplots(
         1, len(_SCORES), subplot_titles=list(_SCORES.values()), shared_yaxes=True, horizontal_spacing=0.07
@@ -113,7 +135,6 @@ def _grid_figure(runs: pd.DataFrame) -> go.Figure:
                 col=number + 1,
                 **look,
             )
-    task = Counting(length=64)
     for number, shifted in enumerate([task, task.shifts()["shorter"], task.shifts()["fewer_regions"]], 1):
         counts = shifted.sample(2000, device="cpu").targets
         counts = counts[counts >= 0]
@@ -121,10 +142,6 @@ def _grid_figure(runs: pd.DataFrame) -> go.Figure:
         figure.add_vline(float(counts.bincount().max() / len(counts)), line=line, row=1, col=number)
     figure.update_xaxes(tickformat=".0%", range=[0, 1.05], dtick=0.5).update_yaxes(autorange="reversed")
     figure.update_annotations(font_size=13)
-    medians = runs.groupby("causal").accuracy.median().rename({True: "causal", False: "bidirectional"})
-    title = "The median run scores " + " and ".join(
-        f"{score:.1%} if {kind}" for kind, score in medians[::-1].items()
-    )
     return theme.style(figure, title, "accuracy", height=200 + 24 * len(cells))
 
 

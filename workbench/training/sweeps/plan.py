@@ -60,6 +60,7 @@ class Cell:
     label: str
     names: dict[int, str] = field(default_factory=dict)
     """By seed, the runs that exist already under another name."""
+    given_recipe: dict[str, Any] = field(default_factory=dict)
 
     def run_name(self, seed: int) -> str:
         return self.names.get(seed, f"{self.label}-seed{seed}")
@@ -168,4 +169,4 @@ def _cell(case: Case, choices: Choices, find_task: FindTask) -> Cell:
     words = re.sub(r"[^a-z0-9]+", "-", " ".join(map(str, [case.name, *axes])).lower()).strip("-")[:60]
     seeds = tuple(dict.fromkeys(case.seeds or ()))
     label = f"{words or task_kind(type(task)).lower()}-{digest}"
-    return Cell(case.name, choices, task, config, recipe, case.shifts, seeds, label)
+    return Cell(case.name, choices, task, config, recipe, case.shifts, seeds, label, {}, given["recipe"])

@@ -1,5 +1,6 @@
 """A sweep's tables, on disk and in memory."""
 
+import tomllib
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,6 +32,11 @@ class Sweep(Result):
     def hardware(self) -> str:
         """What the runs were trained on."""
         return ", ".join(sorted(self.table["hardware"].dropna().unique())) if "hardware" in self.table else ""
+
+    @property
+    def length(self) -> int:
+        """The length that the file gives its task, where it gives one."""
+        return int(tomllib.loads(self.file)["task"]["length"])
 
     @property
     def cells(self) -> pd.DataFrame:

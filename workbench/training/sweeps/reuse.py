@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from workbench.files import Damaged
+from workbench.training.planning import plan as with_recipe
 from workbench.training.record import Record
 from workbench.training.runs import describe, task_kind, with_defaults
 from workbench.training.sweeps.plan import Plan
@@ -26,6 +27,12 @@ def reusing(plan: Plan, root: Path) -> Plan:
     cells = []
     for cell in plan.cells:
         new = [seed for seed in cell.seeds if spare and not (root / cell.run_name(seed)).exists()]
+        if new and cell.recipe.stop_at and "stop_at" not in cell.given_recipe:
+            # A sweep that was begun on fixed schedules goes on with them.
+            fixed = with_recipe(cell.task, cell.config, cell.given_recipe | {"stop_at": None})[1]
+            earlier = describe(cell.task, cell.config, fixed)
+            if any(_key(earlier.replace(seed=seed)) in spare for seed in new):
+                cell = replace(cell, recipe=fixed)
         wanted = describe(cell.task, cell.config, cell.recipe) if new else None
         keys = {seed: _key(wanted.replace(seed=seed)) for seed in new if wanted}
         cells.append(

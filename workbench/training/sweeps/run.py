@@ -98,7 +98,7 @@ def _jobs(plan: Plan, root: Path, measure: Measure | None, command: str | None, 
     jobs = []
     for cell in plan.cells:
         seeds = tuple(seed for seed in cell.seeds if not is_settled(root, cell, seed, measure))
-        size = SEEDS_TOGETHER if batched and cell.recipe.curriculum != "adaptive" else 1
+        size = SEEDS_TOGETHER if batched and not cell.recipe.follows_accuracy else 1
         jobs += [
             Job(cell, seeds[start : start + size], measure, command) for start in range(0, len(seeds), size)
         ]
