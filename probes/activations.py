@@ -12,9 +12,9 @@ from probes.hooks.feed import moved_together
 from probes.hooks.positions import Positions, along, feed_at
 from probes.hooks.recording import Recorder
 from probes.hooks.running import Feed, Inputs, batches, device_of, evaluating, moved, with_progress
-from probes.hooks.sites import Site, find_sites
+from probes.hooks.sites import NamedSite, find_sites
 from probes.linear.padding import ORIGINS
-from probes.selection import Selection
+from probes.selection import KeptPositions
 from probes.storage.fingerprint import digest_of, fingerprint
 from probes.storage.mapped import release
 from probes.storage.reach import reachable
@@ -91,7 +91,7 @@ def capture(
     """
     found = find_sites(model, sites)
     feed = Feed.of(inputs, mask, model)
-    selection = Selection(positions, feed)
+    selection = KeptPositions(positions, feed)
     target = device_of(model) if device is None else torch.device(device)
     keeper = store if isinstance(store, Store) else Store()
 
@@ -148,8 +148,8 @@ def _agree(stored: Part, parts: Iterator[Part], slices: list[slice]) -> bool:
 def _stream(
     model: nn.Module,
     feed: Feed,
-    sites: list[Site],
-    selection: Selection,
+    sites: list[NamedSite],
+    selection: KeptPositions,
     dtype: torch.dtype | None,
     slices: Iterable[slice],
 ) -> Iterator[dict[str, Tensor]]:

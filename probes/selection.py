@@ -8,7 +8,7 @@ from probes.hooks.running import Feed, as_tensor, moved
 from probes.linear.padding import Origin
 
 
-class Selection:
+class KeptPositions:
     """The positions to keep. `feeds` holds each site's own tokens and mask, once the site has fired."""
 
     def __init__(self, positions: Positions, feed: Feed) -> None:

@@ -131,6 +131,8 @@ class Chapter:
     sections: tuple[Section, ...]
     source: str = ""
     """The work that the chapter tests: authors, title and where it appeared."""
+    question: str = ""
+    """What the summary answers."""
 
     @property
     def findings(self) -> list[Finding]:

@@ -19,7 +19,7 @@ _TYPES = {
 
 
 @dataclass(frozen=True)
-class Graph:
+class JflapGraph:
     """States go by their ids, since two may share a name. A transition is (from, to, its element)."""
 
     root: Element
@@ -35,7 +35,7 @@ class Graph:
         return [key for key, state in self.states.items() if state.find(tag) is not None]
 
 
-def read_graph(content: bytes, types: Collection[str], what: str) -> Graph:
+def read_graph(content: bytes, types: Collection[str], what: str) -> JflapGraph:
     """A file of one of these JFLAP types. `what` names them in the error for any other."""
     try:
         root = ElementTree.fromstring(content.lstrip())
@@ -68,4 +68,4 @@ def read_graph(content: bytes, types: Collection[str], what: str) -> Graph:
             if key not in states:
                 raise InputError(f"a transition's <{end}> is {key!r:.40}, and no state has that id")
         transitions.append((ends["from"], ends["to"], transition))
-    return Graph(root, states, transitions)
+    return JflapGraph(root, states, transitions)

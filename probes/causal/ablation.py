@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from probes.causal.effects import Condition, Effect, compare
 from probes.causal.interventions import Editor, Units, overwrite
 from probes.causal.scoring import Metric, Output, Scoring, targets_of
-from probes.causal.unpadding import Layout
+from probes.causal.unpadding import PaddedAxes
 from probes.hooks.positions import Positions
 from probes.hooks.running import Feed, Inputs, batches, evaluating
 from probes.hooks.sites import beside_pattern, layer_labels, pattern_sites
@@ -25,7 +25,7 @@ class _Replacement:
         if method != "zero" and len(feed) < 2:
             raise ValueError(f"{method} ablation needs at least two sequences")
         self.editor, self.feed, self.method = editor, feed, method
-        self.layouts = {site: Layout.of(editor, site, feed) for site in editor.sites}
+        self.layouts = {site: PaddedAxes.of(editor, site, feed) for site in editor.sites}
         self.constants = {site: torch.zeros_like(example) for site, example in editor.examples.items()}
         padded = any(layout.masks for layout in self.layouts.values())
         if method == "mean" or (method == "resample" and padded):

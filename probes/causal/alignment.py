@@ -13,7 +13,7 @@ from jaxtyping import Float
 from torch import Tensor, nn
 
 from probes import theme
-from probes.causal.alignment_fitting import Fit, Learner
+from probes.causal.alignment_fitting import DirectionSearch, FittedDirections
 from probes.causal.interchange import Goal, Interchange
 from probes.causal.interventions import Editor, paired
 from probes.causal.scoring import Scoring, targets_of
@@ -114,7 +114,7 @@ def find_subspace(
         targets, rows = targets.where(pairs.reach(targets != IGNORE), IGNORE), list[dict[str, Any]]()
         _require_differences(pairs, targets, before)
         goal = Goal(targets, before, seed, marks.device)
-        found = _search(Learner(pairs, goal, seed), untrained, rank, steps, rows)
+        found = _search(DirectionSearch(pairs, goal, seed), untrained, rank, steps, rows)
     is_answer = bool((targets == after)[(targets != IGNORE) & goal.changes.any(0)].double().mean() >= _SAME)
     table = pd.DataFrame(rows, columns=_COLUMNS)
     if isinstance(found, str):
@@ -124,18 +124,22 @@ def find_subspace(
 
 
 def _search(
-    learner: Learner, untrained: Callable[[int], Interchange], rank: int | None, steps: int, rows: list[dict]
+    learner: DirectionSearch,
+    untrained: Callable[[int], Interchange],
+    rank: int | None,
+    steps: int,
+    rows: list[dict],
 ) -> dict[str, Any] | str:
     """Add what is measured to `rows`. The chosen row if it passes every control, or else why it does not."""
     pairs, goal = learner.pairs, learner.goal
 
-    def scored(condition: str, on: Interchange, fit: Fit) -> dict[str, Any]:
+    def scored(condition: str, on: Interchange, fit: FittedDirections) -> dict[str, Any]:
         own = {"condition": condition, "rank": len(fit.directions), "validation": fit.score}
         rows.append(vars(fit) | own | goal.scores(on, goal.test, fit.directions))
         return rows[-1]
 
     def control(condition: str, on: Interchange) -> float:
-        fit = Learner(on, goal, learner.seed).fit(found["rank"], chosen.steps)
+        fit = DirectionSearch(on, goal, learner.seed).fit(found["rank"], chosen.steps)
         return scored(condition, on, fit)["score"]
 
     rows.append(goal.scores(pairs, goal.test, None) | {"condition": "whole site", "rank": pairs.width})

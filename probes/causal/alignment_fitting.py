@@ -19,7 +19,7 @@ _UNREAD, _FAINT, _IDLE = 1e-3, 0.2, 1e-2
 
 
 @dataclass(frozen=True, eq=False)
-class Fit:
+class FittedDirections:
     """Directions with their `Goal.scores` on the validation pairs."""
 
     directions: Float[Tensor, "rank width"]
@@ -33,7 +33,7 @@ class Fit:
         return self.score >= score and self.margin >= margin - _SLIMMER
 
 
-class Learner:
+class DirectionSearch:
     """The directions stay on the CPU, since not every device has QR."""
 
     def __init__(self, pairs: Interchange, goal: Goal, seed: int) -> None:
@@ -49,9 +49,9 @@ class Learner:
             )
         return torch.autograd.grad(loss, leaf, materialize_grads=True)[0]
 
-    def _checked(self, directions: Tensor, rows: Rows) -> Fit:
+    def _checked(self, directions: Tensor, rows: Rows) -> FittedDirections:
         scores = self.goal.scores(self.pairs, rows, directions)
-        return Fit(directions, scores["score"], scores["loss"], scores["margin"])
+        return FittedDirections(directions, scores["score"], scores["loss"], scores["margin"])
 
     @cached_property
     def _axes(self) -> tuple[Float[Tensor, "axis width"], list[Float[Tensor, "width width"]]]:
@@ -87,7 +87,7 @@ class Learner:
         both, sizes, _ = torch.linalg.svd(torch.cat(kept, 1), full_matrices=False)
         return both[:, sizes > _FAINT].T.float(), [start.T.float() for start in starts]
 
-    def fit(self, rank: int, steps: int) -> Fit:
+    def fit(self, rank: int, steps: int) -> FittedDirections:
         """Train from the first-order solution, until the swap is perfect or stops improving."""
         (axes, starts), pairs, goal, stale, done = self._axes, self.pairs, self.goal, 0, 0
         best = self._checked(starts[0][:rank], goal.validation)
@@ -117,11 +117,11 @@ class Learner:
             best, lowest = max(best, now, key=lambda fit: (fit.score, -fit.loss)), min(lowest, now.loss)
         return replace(best, steps=done)
 
-    def search(self, rank: int | None, steps: int) -> tuple[list[Fit], Fit]:
+    def search(self, rank: int | None, steps: int) -> tuple[list[FittedDirections], FittedDirections]:
         """Double the rank while that helps, then bisect. All fits, and the smallest near the best."""
         if rank is not None:
             return [fit := self.fit(rank, steps)], fit
-        most, fits, rank = min(_MOST_RANK, len(self._axes[0])), dict[int, Fit](), 1
+        most, fits, rank = min(_MOST_RANK, len(self._axes[0])), dict[int, FittedDirections](), 1
         n_pairs = int(self.goal.changes[self.goal.validation].any(1).sum())
         while rank not in fits:
             fits[rank] = self.fit(rank, steps - sum(fit.steps for fit in fits.values()))

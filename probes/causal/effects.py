@@ -12,7 +12,7 @@ from torch import Tensor
 from probes import intervals, theme
 from probes.causal.interventions import Change, Editor
 from probes.causal.scoring import Metric, Scoring, metric_name, quantity
-from probes.causal.unpadding import Layout
+from probes.causal.unpadding import PaddedAxes
 from probes.hooks.running import Feed, batches, with_progress
 from probes.result import Result, error_bars
 
@@ -95,7 +95,7 @@ def compare(
     scores: dict[str, list[Tensor]] = {condition: [] for condition in everything}
     answers: dict[str, list[Tensor]] = {condition: [] for condition in everything}
     meters = {condition: _Meter() for condition in everything}
-    layouts = {site: Layout.of(editor, site, feed) for site in editor.sites}
+    layouts = {site: PaddedAxes.of(editor, site, feed) for site in editor.sites}
     for rows in with_progress(batches(editor.model, feed, batch_size), edit):
         for condition, draws in everything.items():
             measured: list[Tensor] = []

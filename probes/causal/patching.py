@@ -184,7 +184,7 @@ def patch_sweep(
         parts = []
         for rows in with_progress(batches(model, feed, batch_size), "patching"):
             part, pick = feed[rows], functools.partial(scoring.pick, rows)
-            rewinder = resuming.Rewinder(model, part, names, columns, batch_size) if skipping else None
+            rewinder = resuming.PatchReplayer(model, part, names, columns, batch_size) if skipping else None
             values, theirs = editor.observe(donor[rows])
             theirs = pick(theirs)
             ours = pick(rewinder.logits if rewinder else editor.run(part, {}))
@@ -233,7 +233,7 @@ def _by_hooks(
 
 
 def _by_rewinding(
-    rewinder: resuming.Rewinder, values: dict[str, Tensor], output: int | None, score: Score
+    rewinder: resuming.PatchReplayer, values: dict[str, Tensor], output: int | None, score: Score
 ) -> Float[Tensor, "site step batch"]:
     """In a causal model, a patch changes only the later layers at the later positions."""
     last_only = output in (-1, rewinder.logits.shape[1] - 1)

@@ -18,7 +18,7 @@ _RESIDUAL = re.compile(r"blocks\.(\d+)\.hook_resid_(pre|post)")
 _IN_BLOCK = re.compile(r"blocks\.(\d+)\..*hook_\w+")
 
 
-class Past(Protocol):
+class KeyValueCache(Protocol):
     """Each layer's keys and values, `[batch, pos, head, d_head]`, for the positions that have been read."""
 
     layers: dict[int, tuple[Tensor, Tensor]]
@@ -36,7 +36,7 @@ class Resumable(Protocol):
     def rewinds(self) -> bool:
         """Whether it is causal, and its past keeps every position."""
 
-    def new_cache(self) -> Past: ...
+    def new_cache(self) -> KeyValueCache: ...
 
     def __call__(
         self,
@@ -44,7 +44,7 @@ class Resumable(Protocol):
         mask: Tensor | None = None,
         *,
         start_at_layer: int | None = None,
-        past: Past | None = None,
+        past: KeyValueCache | None = None,
     ) -> Tensor: ...
 
 
@@ -78,7 +78,7 @@ def can_skip_positions(model: Any, feed: Feed, sites: Sequence[str]) -> bool:
     return causal and feed.mask is None and all(layer_fed_by(site) is not None for site in sites)
 
 
-class Rewinder:
+class PatchReplayer:
     """One causal forward pass, to be run again from each position with a patch at each site.
 
     Reruns share passes: a few neighbouring positions go side by side, and each site's join the batch when

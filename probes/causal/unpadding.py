@@ -12,14 +12,14 @@ from probes.hooks.running import Feed
 
 
 @dataclass(frozen=True)
-class Layout:
+class PaddedAxes:
     """The mask of each padded axis of a site: its positions and, in attention, its keys."""
 
     masks: dict[int, Bool[Tensor, "batch pos"]]
     ones: Bool[Tensor, "batch pos ..."]
 
     @classmethod
-    def of(cls, editor: Editor, site: str, feed: Feed) -> "Layout":
+    def of(cls, editor: Editor, site: str, feed: Feed) -> "PaddedAxes":
         masks = {1: editor.positions(site, None, feed)}
         if editor.sites[site].is_attention:
             keys = editor.feed_at(site, feed, keys=True)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from probes.causal.scoring import Metric
 from probes.circuits.graph import Gates
-from probes.circuits.pairs import Logits, Overrides, Pairs, Run, in_batches
+from probes.circuits.pairs import Logits, Overrides, Pairs, PatchedRun, in_batches
 from probes.hooks.running import IGNORE, Feed
 from probes.precision import widened
 
@@ -38,7 +38,7 @@ class Experiment:
         self.rows = [rows for rows, _ in made]
         self.graph = self.batches[0].graph
         self.keeps = sum(x.streams[0].numel() for x in self.batches) * len(self.graph.names) <= _MOST_KEPT
-        self.since: list[Run | None] = [None] * len(self.batches)
+        self.since: list[PatchedRun | None] = [None] * len(self.batches)
         self._latest = self.since
 
     def first(self, n_tokens: int) -> "Experiment":
@@ -86,7 +86,7 @@ class Experiment:
 
     def run(self, gates: Gates, overrides: Overrides | None = None) -> list[Logits]:
         """It is quickest where little differs from the run before the last `settle`."""
-        logits, self._latest = [], list[Run | None]()
+        logits, self._latest = [], list[PatchedRun | None]()
         for pairs, since in zip(self.batches, self.since, strict=True):
             logits.append((run := pairs.run(gates, overrides, since)).logits)
             self._latest.append(run if self.keeps else None)

@@ -1,5 +1,6 @@
 """A circuit as a graph with layers as rows, and its direct effects on the logits."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -7,7 +8,6 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from probes import theme
-from probes.circuits.result import Circuit
 
 MOST_EDGES, _MOST_BARS = 50, 24
 _INPUTS = {
@@ -18,13 +18,14 @@ _INPUTS = {
 }
 # In pixels, which are also the units of the axes. `_BOX` and `_HALF` are half a node's width and height.
 _ROW, _COLUMN, _BOX, _HALF = 104, 164, 60, 19
+Groups = Sequence[Sequence[str]]
 
 
-def _placed(circuit: Circuit, edges: pd.DataFrame) -> pd.DataFrame:
+def _placed(nodes: pd.DataFrame, edges: pd.DataFrame, alternatives: Groups) -> pd.DataFrame:
     """The drawn nodes, each with its `row` label and its centre."""
     shown = {*edges["sender"], *edges["receiver"]}
-    shown.update(*(group for group in circuit.alternatives if shown.intersection(group)))
-    nodes = circuit.nodes[circuit.nodes["node"].isin(shown)].set_index("node")
+    shown.update(*(group for group in alternatives if shown.intersection(group)))
+    nodes = nodes[nodes["node"].isin(shown)].set_index("node")
     rows = nodes.index.str.replace(r"^L(\d+)H\d+$", r"layer \1 heads", regex=True)
     rows = rows.str.replace(r"^L(\d+)MLP$", r"layer \1 MLP", regex=True)
     nodes = nodes.assign(
@@ -47,13 +48,13 @@ def _route(start: np.ndarray, end: np.ndarray, taken: list[tuple[float, float, f
     return np.vstack([a + (b - a) * np.hstack([(3 - 2 * t) * t**2, t]) for a, b in pairwise(points)])
 
 
-def graph(circuit: Circuit) -> go.Figure:
-    edges, figure = circuit.kept[:MOST_EDGES], go.Figure()
-    title = circuit.headline() + f". Its {MOST_EDGES} strongest are drawn" * (len(circuit.kept) > MOST_EDGES)
+def graph(nodes: pd.DataFrame, kept: pd.DataFrame, alternatives: Groups, headline: str) -> go.Figure:
+    edges, figure = kept[:MOST_EDGES], go.Figure()
+    title = headline + f". Its {MOST_EDGES} strongest are drawn" * (len(kept) > MOST_EDGES)
     figure.update_xaxes(visible=False).update_yaxes(showgrid=False, showline=False, ticks="", tickvals=[])
     if edges.empty:
         return theme.style(figure, title, height=160)
-    nodes, arcs = _placed(circuit, edges), list[np.ndarray]()
+    nodes, arcs = _placed(nodes, edges, alternatives), list[np.ndarray]()
     centres, strongest = nodes[["x", "y"]], edges["score"].abs().max() or 1
     taken = [(x, y, _BOX + 8.0) for x, y in centres.to_numpy()]
     for edge in edges.itertuples():
@@ -69,9 +70,7 @@ def graph(circuit: Circuit) -> go.Figure:
             hovertemplate=f"{edge.sender} → {edge.receiver} {edge.input}: {edge.score:.3g}<extra></extra>",
         )  # fmt: skip
     for node in nodes.itertuples():
-        others = [
-            x for group in circuit.alternatives if node.Index in group for x in group if x != node.Index
-        ]
+        others = [x for group in alternatives if node.Index in group for x in group if x != node.Index]
         label = f"<b>{node.Index}</b>" + f" <i>or {'/'.join(others[:2])}</i>" * bool(others)
         role = node.role + f": {node.detail}" * (node.role == "fixed offset")
         figure.add_shape(
@@ -89,10 +88,7 @@ def graph(circuit: Circuit) -> go.Figure:
     return theme.style(figure, title, height=int(0.85 * top) + 190)
 
 
-def attribution(circuit: Circuit) -> go.Figure:
-    nodes = circuit.nodes.dropna(subset="logit")
-    if nodes.empty:
-        return graph(circuit)
+def attribution(nodes: pd.DataFrame) -> go.Figure:
     top = nodes.loc[nodes["logit"].idxmax()]
     title = (
         f"{top['node']} writes {top['logit'] / nodes['logit'].sum():.0%} of the change in the answer's logit"
@@ -103,6 +99,3 @@ def attribution(circuit: Circuit) -> go.Figure:
         figure.add_bar(x=own["node"], y=own["logit"], name=name, marker_color=colour)
     figure.update_layout(barmode="relative").update_xaxes(categoryorder="array", categoryarray=nodes["node"])
     return theme.style(figure, title, "part of the model", "direct effect on the logit difference")
-
-
-VIEWS = {"graph": graph, "attribution": attribution}

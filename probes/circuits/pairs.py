@@ -29,7 +29,7 @@ _CPU_ENTRIES, _GPU_ENTRIES = 2**24, 2**27
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
+class PatchedRun:
     """`changes` holds what each node wrote, less what it writes on the source; `projected`, q, k and v."""
 
     gates: Gates
@@ -139,9 +139,9 @@ class Pairs:
         self,
         gates: Gates,
         overrides: Overrides | None = None,
-        since: Run | None = None,
+        since: PatchedRun | None = None,
         seen: Seen | None = None,
-    ) -> Run:
+    ) -> PatchedRun:
         """Compute the nodes that reach the logits and differ from `since`. `seen` collects what they read."""
         graph, overrides = self.graph, overrides or {}
         changes, projected = _still_valid(since, gates, overrides) if since else ({}, {})
@@ -183,11 +183,11 @@ class Pairs:
                 pattern, values = part.attend(head, [projected[which, node] for which in range(3)], at)
                 changes[node] = (pattern @ values - before[:, :, head]) @ part.W_O[head]
         final = read(self.source_streams[-1], [(0, len(graph.names) - 1)], self.window)[0]
-        return Run(gates, overrides, changes, projected, self.read_out(final))
+        return PatchedRun(gates, overrides, changes, projected, self.read_out(final))
 
 
 def _still_valid(
-    since: Run, gates: Gates, overrides: Overrides
+    since: PatchedRun, gates: Gates, overrides: Overrides
 ) -> tuple[dict[int, Stream], dict[tuple[int, int], Tensor]]:
     """What an earlier run computed that no new gate or override can reach."""
     inputs, nodes = (gates != since.gates).any(2), np.zeros(gates.shape[1], bool)

@@ -94,14 +94,14 @@ class Attending:
         )
 
 
-class Rule(NamedTuple):
+class IdealPattern(NamedTuple):
     role: str
     detail: str
     keys: Callable[[Attending], Cells]
     by_position: bool = False
 
 
-def rules(seen: Attending) -> Iterator[Rule]:
+def rules(seen: Attending) -> Iterator[IdealPattern]:
     """Each role, with the distance, centre or token that suits this head best. The plainest come first."""
     back, centre = seen.commonest(seen.back), seen.commonest(seen.off_centre, seen.back != 0)
     token = seen.commonest(seen.tokens[:, None])
@@ -110,14 +110,14 @@ def rules(seen: Attending) -> Iterator[Rule]:
         mirror = (x.off_centre == centre) & x.visible
         return torch.where((mirror & ~x.same).any(2, keepdim=True), x.back == 0, mirror)
 
-    yield Rule("uniform mean", "", lambda x: ~x.first, True)
+    yield IdealPattern("uniform mean", "", lambda x: ~x.first, True)
     distance = f"{abs(back)} {'ahead' if back < 0 else 'back'}" if back else "itself"
-    yield Rule(
+    yield IdealPattern(
         *(("previous token", "") if back == 1 else ("fixed offset", distance)), lambda x: x.back == back, True
     )
-    yield Rule("mirror", "", lambda x: x.off_centre == centre, True)
-    yield Rule("mirror", "if the tokens are equal, else itself", mirror_or_self)
-    yield Rule("attends to one token", f"token {token}", lambda x: x.tokens[:, None] == token)
-    yield Rule("duplicate token", "", lambda x: x.same & (x.back != 0))
-    yield Rule("duplicate token", "itself included", lambda x: x.same)
-    yield Rule("induction", "", lambda x: (x.same & (x.back != 0)).roll(1, 2) & (x.place > 0))
+    yield IdealPattern("mirror", "", lambda x: x.off_centre == centre, True)
+    yield IdealPattern("mirror", "if the tokens are equal, else itself", mirror_or_self)
+    yield IdealPattern("attends to one token", f"token {token}", lambda x: x.tokens[:, None] == token)
+    yield IdealPattern("duplicate token", "", lambda x: x.same & (x.back != 0))
+    yield IdealPattern("duplicate token", "itself included", lambda x: x.same)
+    yield IdealPattern("induction", "", lambda x: (x.same & (x.back != 0)).roll(1, 2) & (x.place > 0))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import pandas as pd
 import plotly.graph_objects as go
 
+from probes.circuits import figures
 from probes.result import Result
 
 _MOST_TOLD = 6
@@ -82,11 +83,11 @@ class Circuit(Result):
 
     def plot(self, view: str = "graph") -> go.Figure:
         """The "graph", or the "attribution" of the answer's logit to the heads and MLPs."""
-        from probes.circuits.figures import VIEWS
-
-        if view not in VIEWS:
+        if view not in ("graph", "attribution"):
             raise ValueError(f"view must be 'graph' or 'attribution', not {view!r}")
-        return VIEWS[view](self)
+        if view == "attribution" and len(attributed := self.nodes.dropna(subset="logit")):
+            return figures.attribution(attributed)
+        return figures.graph(self.nodes, self.kept, self.alternatives, self.headline())
 
 
 def _listed(names: Sequence[str]) -> str:

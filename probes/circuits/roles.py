@@ -13,7 +13,7 @@ from probes.circuits.experiment import Experiment
 from probes.circuits.graph import Gates
 from probes.circuits.pairs import Pairs
 from probes.circuits.parts import Heads
-from probes.circuits.patterns import Attending, Rule, rules
+from probes.circuits.patterns import Attending, IdealPattern, rules
 from probes.precision import widened
 
 RESEMBLES, STANDS_IN, DIAGONAL = 0.5, 0.9, 0.75
@@ -35,7 +35,7 @@ def _joined(parts: Sequence[Attending]) -> Attending:
     )
 
 
-def pattern_role(fitting: Experiment, testing: Experiment, node: int, kept: Gates) -> Rule | None:
+def pattern_role(fitting: Experiment, testing: Experiment, node: int, kept: Gates) -> IdealPattern | None:
     """The closest ideal pattern that makes good nine tenths of what patching the head does to the output."""
     everywhere = fitting.graph.is_read_elsewhere(node, kept)
     seen, crossed = (
@@ -51,7 +51,7 @@ def pattern_role(fitting: Experiment, testing: Experiment, node: int, kept: Gate
     def distance(change: Callable[[Pairs], Tensor]) -> float:
         return testing.total("distance", testing.run(testing.graph.edges, {node: change}))
 
-    def changed(rule: Rule, rest: float, ablated: bool, pairs: Pairs) -> Tensor:
+    def changed(rule: IdealPattern, rest: float, ablated: bool, pairs: Pairs) -> Tensor:
         own, values = _attending(pairs, node, everywhere)
         ideal = own.evenly(rule.keys(own), rest)
         z = pairs.z(node, of_source=True) if ablated else ideal.pattern.to(values) @ values

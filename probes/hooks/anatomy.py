@@ -57,7 +57,7 @@ class Anatomy:
     layers: tuple[Layer, ...] = ()
     streams: tuple[tuple[str, str], ...] = ()
     """A label and a site for the embedding, and for what each layer leaves at the input's positions."""
-    carriers: tuple[str, ...] = ()
+    state_sites: tuple[str, ...] = ()
     """All that a position passes on to later ones: each layer's input, or its recurrent state."""
     recurrent: bool = False
     added: int = 0
@@ -78,7 +78,7 @@ def anatomy_of(model: nn.Module, example: Feed, streams: Sequence[str] = ()) -> 
         sites = tuple(name if found.model is model else f"model.{name}" for name in streams)
         recurrent = any(len(_firings(found.model, site, example)) > 1 for site in sites)
     return replace(
-        found, streams=tuple(zip(streams, sites, strict=True)), carriers=sites, recurrent=recurrent
+        found, streams=tuple(zip(streams, sites, strict=True)), state_sites=sites, recurrent=recurrent
     )
 
 
@@ -110,7 +110,7 @@ def _heads(
 
 def _from_hook_names(model: nn.Module, example: Feed) -> Anatomy | None:
     names = dict.fromkeys([*getattr(model, "hook_dict", ()), *dict(model.named_modules())])
-    layers, carriers = [], []
+    layers, state_sites = [], []
     streams: list[tuple[str, str]] = []
     numbers: Counter[str] = Counter()
     for name in names:
@@ -135,19 +135,19 @@ def _from_hook_names(model: nn.Module, example: Feed) -> Anatomy | None:
             streams += [("embedding", embedding)] if embedding and not streams else []
             after = f"{path}.hook_out" if recurrent else f"{path}.hook_resid_post"
             streams.append((f"after {label}", after if after in names else name))
-            carriers.append(name)
+            state_sites.append(name)
     any_recurrent = any("state" in layer.parts for layer in layers)
     if not layers:
         return None
     # A module around a hooked model may give it more positions than its own input has.
-    if carriers and not any_recurrent and not hasattr(model, "hook_dict"):
-        passes = [_firings(model, carriers[0], feed) for feed in _differing(example)]
+    if state_sites and not any_recurrent and not hasattr(model, "hook_dict"):
+        passes = [_firings(model, state_sites[0], feed) for feed in _differing(example)]
         if added := passes[0][0].shape[1] - example.length if len(passes[0]) == 1 else 0:
             if not _starts_with(added, *(seen[0].transpose(0, 1) for seen in passes)):
                 return Anatomy(model)
             found = _from_hook_names(Opened(model, {}, added), _after(added, example))
             return found and replace(found, added=added)
-    return Anatomy(model, tuple(layers), tuple(streams), tuple(carriers), any_recurrent)
+    return Anatomy(model, tuple(layers), tuple(streams), tuple(state_sites), any_recurrent)
 
 
 def _differing(example: Feed) -> tuple[Feed, Feed]:
@@ -220,9 +220,9 @@ class _Graph:
             ] + [replace(layer, name=f"L{len(states) + n}") for n, layer in enumerate(layers)]
             streams = [("embedding", self._open(cuts[0]))] if cuts else []
             streams += [(f"after L{n}", sites[0]) for n, sites in enumerate(states)]
-            carriers = [site for sites in states for site in sites] + [self._open(n) for n in inputs]
+            state_sites = [site for sites in states for site in sites] + [self._open(n) for n in inputs]
         else:
-            carriers = [self._open(number) for number in inputs]
+            state_sites = [self._open(number) for number in inputs]
             # What enters the next layer has passed a closing norm too, if there is one.
             leaving = zip(layers, [*inputs[1:], *outputs[-1:]], strict=False)
             streams = [("embedding", self._open(number)) for number in (inputs or cuts)[:1]]
@@ -231,7 +231,7 @@ class _Graph:
                 streams.append(("last hidden layer", self._open(cuts[-1 - (cuts[-1] == ends[-1])])))
         added = self.grid[1] - self.example.length
         opened = Opened(self.model, self.openings, added)
-        return Anatomy(opened, tuple(layers), tuple(streams), tuple(carriers), bool(states), added)
+        return Anatomy(opened, tuple(layers), tuple(streams), tuple(state_sites), bool(states), added)
 
     def _is_stream(self, number: int) -> bool:
         value = self.values[number]

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from probes.hooks.calling import call, evaluating
 from probes.hooks.feed import IGNORE, Feed, as_tensor, moved
 from probes.hooks.padding import stripped
-from probes.hooks.sites import Site
+from probes.hooks.sites import NamedSite
 
 Positions = int | slice | Sequence[int] | Tensor | str | None
 """An index, a slice, a list, one index a sequence, booleans `[batch, pos]`, or a boolean latent's name."""
@@ -20,7 +20,9 @@ _CROSS = re.compile(r"cross|encdec|encoder_attn|multihead_attn", re.IGNORECASE)
 _OF_KEYS = re.compile(r"(:v\d*|hook_[kv]|\.[kv](_proj)?|\.key|\.value)(:input)?$")
 
 
-def feed_at(model: nn.Module, site: Site, activation: Tensor, feed: Feed, keys: bool = False) -> Feed | None:
+def feed_at(
+    model: nn.Module, site: NamedSite, activation: Tensor, feed: Feed, keys: bool = False
+) -> Feed | None:
     """The tokens (`.main`) and `.mask` that belong to a site's positions: the input's, or a decoder's own.
 
     None if the site has no positions, or others, such as a fixed prompt's. `activation` is the site's, batch
@@ -48,7 +50,7 @@ def feed_at(model: nn.Module, site: Site, activation: Tensor, feed: Feed, keys: 
     return feed if length == feed.length else None
 
 
-def growing_axes(model: nn.Module, site: Site, feed: Feed) -> list[int]:
+def growing_axes(model: nn.Module, site: NamedSite, feed: Feed) -> list[int]:
     """The axes of a site that lose an entry when the input loses a position. Its steps count as axis 1."""
     known, key = feed.whole.known, ("grows", site.name)
     if key not in known:
@@ -64,7 +66,7 @@ def growing_axes(model: nn.Module, site: Site, feed: Feed) -> list[int]:
     return list(known[key])
 
 
-def grows(model: nn.Module, site: Site, feed: Feed) -> bool:
+def grows(model: nn.Module, site: NamedSite, feed: Feed) -> bool:
     # A time-major site has its positions on axis 0.
     return bool({0, site.position_axis} & set(growing_axes(model, site, feed)))
 

@@ -13,7 +13,7 @@ from probes.hooks.limits import require_fit
 from probes.hooks.padding import Sides, by_padding, sees_padding, spread, stripped, try_sites, unmasked
 from probes.hooks.positions import feed_at, growing_axes
 from probes.hooks.running import Feed, forward
-from probes.hooks.sites import Site, never_fired
+from probes.hooks.sites import NamedSite, never_fired
 from probes.hooks.taps import TAPS
 
 
@@ -29,7 +29,7 @@ def _alike(x: Tensor, y: Tensor) -> bool:
 class Recorder:
     """Records the same sites for batch after batch, and learns their layouts. Call it under `evaluating`."""
 
-    def __init__(self, model: nn.Module, sites: Sequence[Site]) -> None:
+    def __init__(self, model: nn.Module, sites: Sequence[NamedSite]) -> None:
         self.model, self.sites = model, list(sites)
         self._names = tuple(site.name for site in sites)
         self.time_major: dict[str, bool] = {}
@@ -80,7 +80,7 @@ class Recorder:
             )
         whole.known[key] = True
 
-    def sides(self, site: Site, feed: Feed, like: Tensor) -> Sides:
+    def sides(self, site: NamedSite, feed: Feed, like: Tensor) -> Sides:
         return lambda axis: feed_at(self.model, site, like, feed, keys=site.is_attention and axis == 3)
 
     def _record(self, feed: Feed) -> dict[str, Tensor]:
@@ -101,7 +101,7 @@ class Recorder:
     def _raw(self, feed: Feed) -> dict[str, Tensor]:
         calls: dict[str, list[Tensor]] = {}
 
-        def record(site: Site, activation: Tensor) -> None:
+        def record(site: NamedSite, activation: Tensor) -> None:
             name = site.name
             if name not in calls and name not in self.time_major:
                 self._classify(site, activation, feed)
@@ -125,14 +125,14 @@ class Recorder:
         self.sites = [site for site in self.sites if site.name in calls]
         return {site.name: self._join(site, calls[site.name], feed) for site in self.sites}
 
-    def _classify(self, site: Site, activation: Tensor, feed: Feed) -> None:
+    def _classify(self, site: NamedSite, activation: Tensor, feed: Feed) -> None:
         size, length = len(feed), feed.length
         if activation.ndim == 2 and len(activation) != size and len(activation) in (length, size * length):
             self.flat.add(site.name)
         elif length > 1 and (activation.ndim == 2 or activation.shape[:-1] == (size, 1)):
             self.stepwise.add(site.name)
 
-    def _is_time_major(self, site: Site, activation: Tensor, feed: Feed) -> bool:
+    def _is_time_major(self, site: NamedSite, activation: Tensor, feed: Feed) -> bool:
         if site.name in self.flat:
             # Two copies of a sequence tell whether the rows go by position first.
             twice = feed[torch.zeros(2, dtype=torch.long, device=feed.main.device)]
@@ -147,7 +147,7 @@ class Recorder:
         lone = (name in self.stepwise or feed.length == 1) and x.shape[:-1] == (1, len(feed))
         return x.transpose(0, 1) if lone and not self.time_major.get(name) else x
 
-    def _join(self, site: Site, steps: list[Tensor], feed: Feed) -> Tensor:
+    def _join(self, site: NamedSite, steps: list[Tensor], feed: Feed) -> Tensor:
         if (len(steps) == 1 and not site.fires_each_step) or any(x.shape != steps[0].shape for x in steps):
             return steps[0]
         steps = [self._one_step(site.name, x, feed) for x in steps]

@@ -29,7 +29,7 @@ _SUFFIX = re.compile(rf"(.*?)(\[\d+\]|:input|:state\d*|(?:{'|'.join(TAPS)})\d*)?
 
 
 @dataclass(frozen=True)
-class Site:
+class NamedSite:
     """One place in a model, under the name that the user asked for."""
 
     name: str
@@ -180,16 +180,16 @@ def _submodules(model: nn.Module) -> dict[str, nn.Module]:
     return {name: module for name, module in model.named_modules(remove_duplicate=False) if name}
 
 
-def find_sites(model: nn.Module, names: str | Iterable[str]) -> list[Site]:
+def find_sites(model: nn.Module, names: str | Iterable[str]) -> list[NamedSite]:
     """Resolve names and patterns such as `blocks.*.hook_resid_post`.
 
     In a module's path `*` stands for one level, so that `h.*` is the blocks and not all that is in them.
     """
     hook_points = getattr(model, "hook_dict", {})
-    found: dict[str, Site] = {}
+    found: dict[str, NamedSite] = {}
     for name in [names] if isinstance(names, str) else names:
         if name in hook_points:
-            found[name] = Site(name, hook_points[name])
+            found[name] = NamedSite(name, hook_points[name])
             continue
         path, suffix = _SUFFIX.fullmatch(name).groups("")  # type: ignore[union-attr]
         matches = {key: point for key, point in hook_points.items() if fnmatch.fnmatchcase(key, path)}
@@ -204,7 +204,8 @@ def find_sites(model: nn.Module, names: str | Iterable[str]) -> list[Site]:
             hint = f"did you mean {nearest[0]!r}?" if nearest else "probes.list_sites(model) names them all"
             raise ValueError(f"the model has no site {name!r}; {hint}")
         sites = [
-            Site(key + suffix, module, suffix, from_pattern=key != path) for key, module in matches.items()
+            NamedSite(key + suffix, module, suffix, from_pattern=key != path)
+            for key, module in matches.items()
         ]
         faults = [_fault(site) for site in sites]
         if all(faults):
@@ -217,7 +218,7 @@ def find_sites(model: nn.Module, names: str | Iterable[str]) -> list[Site]:
     return list(found.values())
 
 
-def _fault(site: Site) -> ValueError | None:
+def _fault(site: NamedSite) -> ValueError | None:
     """Why a site's suffix cannot be honoured, if it cannot."""
     if site.is_hook_point and site.suffix.startswith("["):
         return _no_index(site.name)
@@ -231,7 +232,7 @@ def _fault(site: Site) -> ValueError | None:
     return None
 
 
-def find_site(model: nn.Module, name: str) -> Site:
+def find_site(model: nn.Module, name: str) -> NamedSite:
     """Resolve a name that must stand for exactly one site."""
     site, *others = find_sites(model, name)
     if others:
@@ -259,7 +260,7 @@ def _is_bridge(model: nn.Module) -> bool:
     return any(kind.__name__ == "TransformerBridge" for kind in type(model).__mro__)
 
 
-def editable_sites(model: nn.Module, names: str | Iterable[str]) -> list[Site]:
+def editable_sites(model: nn.Module, names: str | Iterable[str]) -> list[NamedSite]:
     """The sites to edit, each once: a bridge has several names for one hook point."""
     found = list({(id(site.module), site.suffix): site for site in find_sites(model, names)}.values())
     for site in found:
@@ -267,7 +268,7 @@ def editable_sites(model: nn.Module, names: str | Iterable[str]) -> list[Site]:
     return found
 
 
-def _refuse_unfaithful(model: nn.Module, site: Site) -> None:
+def _refuse_unfaithful(model: nn.Module, site: NamedSite) -> None:
     """Refuse a site where an edit would not do what the site's name promises."""
     path, name = site.name.rpartition(".")[0], site.name
     if name.endswith("hook_resid_mid") and _is_bridge(model):

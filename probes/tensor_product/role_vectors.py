@@ -14,7 +14,7 @@ _RANDOM_STARTS = 2
 
 
 @dataclass(frozen=True)
-class Sketch:
+class PairMeans:
     """A row for each filler or role, from the mean vectors of its pairs, and how often it occurs."""
 
     rows: Float[Tensor, "symbol k"]
@@ -47,7 +47,7 @@ class RoleVectors(ABC):
         """Parameters of full width, which can express whatever any others can, and so need no search."""
 
     @abstractmethod
-    def starts(self, sketch: Sketch, generator: torch.Generator) -> Iterator[Parameters]:
+    def starts(self, sketch: PairMeans, generator: torch.Generator) -> Iterator[Parameters]:
         """Where to start searching."""
 
     @abstractmethod
@@ -55,7 +55,7 @@ class RoleVectors(ABC):
         """Every role's vector."""
 
 
-class Table(RoleVectors):
+class FreeVectors(RoleVectors):
     """A free vector for each role."""
 
     @property
@@ -65,7 +65,7 @@ class Table(RoleVectors):
     def unconstrained(self) -> Parameters:
         return {"table": _eye(self.width)}
 
-    def starts(self, sketch: Sketch, generator: torch.Generator) -> Iterator[Parameters]:
+    def starts(self, sketch: PairMeans, generator: torch.Generator) -> Iterator[Parameters]:
         yield {"table": sketch.leading(self.width)}
 
     def __call__(self, parameters: Parameters) -> Float[Tensor, "role d_role"]:
@@ -86,7 +86,7 @@ class _Powers(RoleVectors):
     def full_width(self) -> int:
         return int(self.places.max()) + 1
 
-    def starts(self, sketch: Sketch, generator: torch.Generator) -> Iterator[Parameters]:
+    def starts(self, sketch: PairMeans, generator: torch.Generator) -> Iterator[Parameters]:
         yield self.estimate(sketch)
         for _ in range(_RANDOM_STARTS):
             drawn = {
@@ -100,10 +100,10 @@ class _Powers(RoleVectors):
             }
 
     @abstractmethod
-    def estimate(self, sketch: Sketch) -> Parameters:
+    def estimate(self, sketch: PairMeans) -> Parameters:
         """Parameters that roughly agree with the sketch."""
 
-    def runs(self, sketch: Sketch, axis: int, size: int) -> Float[Tensor, "run size k"]:
+    def runs(self, sketch: PairMeans, axis: int, size: int) -> Float[Tensor, "run size k"]:
         """The rows of every `size` roles in a line along one axis, scaled by how well the rarest is known."""
         places = self.places.reshape(len(self.roles), -1)
         number = {tuple(place): row for row, place in enumerate(places.tolist())}
@@ -112,7 +112,7 @@ class _Powers(RoleVectors):
         whole = found[(found >= 0).all(1)]
         return sketch.rows[whole] * sketch.counts[whole].amin(1).sqrt()[:, None, None]
 
-    def recurrence(self, sketch: Sketch, axis: int) -> Float[Tensor, "d d"]:
+    def recurrence(self, sketch: PairMeans, axis: int) -> Float[Tensor, "d d"]:
         """Prony's method: the companion matrix of the recurrence that the rows follow along an axis."""
         runs = self.runs(sketch, axis, self.width + 1).mT.flatten(0, 1)
         step = _shift(self.width)
@@ -132,7 +132,7 @@ class Recursive(_Powers):
     def unconstrained(self) -> Parameters:
         return {"step": _shift(self.width), "first": _eye(self.width)[0]}
 
-    def estimate(self, sketch: Sketch) -> Parameters:
+    def estimate(self, sketch: PairMeans) -> Parameters:
         return self.unconstrained() | {"step": self.recurrence(sketch, 0)}
 
     def __call__(self, parameters: Parameters) -> Float[Tensor, "role d_role"]:
@@ -150,9 +150,9 @@ class Summed(_Powers):
         step, basis = _shift(self.width), _eye(self.width)
         return {"L": step, "R": step, "v": basis[0], "w": basis[self.width // 2]}
 
-    def estimate(self, sketch: Sketch) -> Parameters:
+    def estimate(self, sketch: PairMeans) -> Parameters:
         # The difference between neighbours along one axis, Lᵃ (L − 1) v, is free of the other's term.
-        narrow, found = Sketch(sketch.leading(self.width), sketch.counts), {}
+        narrow, found = PairMeans(sketch.leading(self.width), sketch.counts), {}
         for axis, (matrix, vector) in enumerate((("L", "v"), ("R", "w"))):
             changes = self.runs(narrow, axis, 3).diff(dim=1)
             found[matrix] = (torch.linalg.pinv(changes[:, 0]) @ changes[:, 1]).T
@@ -175,7 +175,7 @@ class Multiplied(_Powers):
         step, first = _shift(self.width), _eye(self.width)[0]
         return {"L": step, "R": step.T, "u": first.outer(first)}
 
-    def estimate(self, sketch: Sketch) -> Parameters:
+    def estimate(self, sketch: PairMeans) -> Parameters:
         return self.unconstrained() | {"L": self.recurrence(sketch, 0), "R": self.recurrence(sketch, 1).T}
 
     def __call__(self, parameters: Parameters) -> Float[Tensor, "role d_role"]:

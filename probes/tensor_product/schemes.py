@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from probes.tensor_product.role_vectors import Multiplied, Recursive, RoleVectors, Summed, Table
+from probes.tensor_product.role_vectors import FreeVectors, Multiplied, Recursive, RoleVectors, Summed
 from probes.tensor_product.sequences import ABSENT, Numbered, Symbols, numbered
 
 RoleFunction = Callable[[list[Any]], Sequence[Hashable]]
@@ -23,7 +23,7 @@ class Scheme:
 
     name: str
     assign: Callable[[Numbered], Numbered] | None
-    vectors: type[RoleVectors] = Table
+    vectors: type[RoleVectors] = FreeVectors
 
     def roles(self, fillers: Numbered, given: Numbered | None) -> Numbered:
         if given is not None:

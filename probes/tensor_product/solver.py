@@ -12,7 +12,7 @@ from jaxtyping import Float
 from scipy.sparse import csr_matrix
 from torch import Tensor
 
-from probes.tensor_product.role_vectors import Parameters, RoleVectors, Sketch
+from probes.tensor_product.role_vectors import PairMeans, Parameters, RoleVectors
 from probes.tensor_product.sequences import Numbered
 
 MAX_PRODUCT_WIDTH = 4096
@@ -94,13 +94,13 @@ class Problem:
         _, fillers, parameters = min(found, key=lambda attempt: attempt[0])
         return self._solution(fillers, parameters, role_vectors(parameters))
 
-    def _sketch(self, axis: int) -> Sketch:
+    def _sketch(self, axis: int) -> PairMeans:
         """Of the fillers (axis 0) or the roles (axis 1)."""
         # A role's mean over its fillers mostly reflects the other roles that come with it.
         role_means = self.cross.sum(0) / self.totals.sum(0).clamp(min=1)[:, None]
         # A rare pair's mean is noisy, so it is shrunk towards its role's.
         contrasts = (self.cross - self.totals[..., None] * role_means) / (self.totals[..., None] + _SHRINKAGE)
-        return Sketch(contrasts.movedim(axis, 0).flatten(1), self.totals.sum(1 - axis))
+        return PairMeans(contrasts.movedim(axis, 0).flatten(1), self.totals.sum(1 - axis))
 
     def _search(
         self, fillers: Tensor, parameters: Parameters, role_vectors: RoleVectors, free: list[Tensor]

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import networkx as nx
+
 from workbench import studies
 
 ROOT = Path(__file__).parents[2]
@@ -71,6 +73,21 @@ def test_no_part_imports_a_higher_one_and_no_study_imports_another():
         if level(target) > level(source) or (source != target and {source, target} <= STUDIES)
     ]
     assert not wrong
+
+
+def test_no_two_files_import_each_other_even_inside_a_function():
+    files = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for package in ("probes", "workbench")
+        for path in (ROOT / package).rglob("*.py")
+    }
+    graph = nx.DiGraph(
+        (name, module if module in files else module.rpartition(".")[0])
+        for name, path in files.items()
+        for module in imported_by(path)
+    )
+    assert graph.has_edge("workbench.rasp.language", "workbench.rasp.interpreter")
+    assert not [files for files in nx.strongly_connected_components(graph) if len(files) > 1]
 
 
 def test_probes_loads_neither_the_workbench_nor_transformer_lens():

@@ -1,6 +1,8 @@
 import json
 import re
 import shutil
+from itertools import product
+from pathlib import Path
 from urllib.parse import unquote
 
 import pandas as pd
@@ -10,9 +12,11 @@ import pytest
 import workbench as wb
 from probes import theme
 from workbench.arguments import exit_status
+from workbench.commands import diagnose
 from workbench.findings import Chapter, Check, Figure, Finding, Listing, Section, Table
 from workbench.report import build, cache
 from workbench.report.__main__ import main
+from workbench.shipped import DATA
 from workbench.studies import STUDIES, Study
 
 HOSTILE = "</script><script>window.owned=1</script>"
@@ -112,6 +116,12 @@ def test_the_page_on_a_run_says_how_it_was_made_and_also_stands_alone(computed, 
     assert "<script>window" not in alone and "<script src" not in page
 
 
+LEGIBILITY = Path(__file__).with_name("legibility.js").read_text("utf-8")
+ILLEGIBLE = """<div class="plot" style="width: 900px; height: 100px"><svg width="900" height="100">
+<text y="20" font-size="7">small</text><text x="880" y="20">over the edge</text>
+<text y="60">one label</text><text x="20" y="62">another</text></svg></div>"""
+
+
 @pytest.mark.slow
 def test_a_browser_draws_every_figure_offline(tmp_path):
     if not (chromium := shutil.which("chromium")):
@@ -126,20 +136,33 @@ def test_a_browser_draws_every_figure_offline(tmp_path):
     problems = []
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=chromium)
-        page = browser.new_context(offline=True, viewport={"width": 390, "height": 800}).new_page()
+        page = browser.new_context(offline=True).new_page()
         page.on("console", lambda message: message.type == "error" and problems.append(message.text))
         page.on("pageerror", lambda error: problems.append(str(error)))
         page.on("request", lambda request: request.url.startswith("http") and problems.append(request.url))
         (tmp_path / "sent").mkdir()
         sent = (tmp_path / "run-standalone.html").rename(tmp_path / "sent/run.html")
-        for file in [*sorted(tmp_path.glob("*.html")), sent]:
+        files = [*sorted(tmp_path.glob("*.html")), sent, tmp_path / "sent/diagnosis.html"]
+        task = f"{DATA / 'example/palindromes.py'}:Palindromes"
+        weights = str(DATA / "example/palindromes.safetensors")
+        diagnose.main([weights, "--task", task, "--html", str(files[-1])])
+        for width, file in product((1280, 390), files):
+            page.set_viewport_size({"width": width, "height": 800})
             page.goto(file.as_uri())
             page.wait_for_function(
                 "[...document.querySelectorAll('.plot')].every(p => p.querySelector('.trace, .hm image'))"
             )
             assert (page.locator(".plot").count() > 0) == (file.name != "index.html")
             assert page.locator('[data-title^="Share chart"]').count() == 0
-            assert page.evaluate("document.documentElement.scrollWidth") <= 390, file.name
+            problems += [f"{file.name} at {width}: {fault}" for fault in page.evaluate(LEGIBILITY)]
             for link in page.locator('a[href$=".csv"]').all():
                 assert len(pd.read_csv(tmp_path / link.get_attribute("href"))) > 0
+        page.goto((tmp_path / "index.html").as_uri())
+        every = page.locator(".claims .verdict:visible").all_inner_texts()
+        page.uncheck("#show-reproduced")
+        shown = page.locator(".claims .verdict:visible").all_inner_texts()
+        assert shown == [verdict for verdict in every if verdict != "reproduced"] != every
+        page.set_content(ILLEGIBLE)
+        found = " ".join(page.evaluate(LEGIBILITY))
+        assert all(fault in found for fault in ("7.0 px", "cut off", "lies on", "scrolls sideways"))
     assert problems == []

@@ -119,8 +119,8 @@ def _candidates(subject: Subject) -> Iterator[Bottleneck]:
             sites = (path, f"{path}[1]") if isinstance(module, nn.LSTMCell) else (path,)
             yield Bottleneck(subject, name, sites, "state")
     # An encoder's states come first, and the anatomy need not know where a decoder's begin.
-    for n in range(len(anatomy.carriers) * anatomy.recurrent):
-        yield Bottleneck(subject, "the encoder's last state", anatomy.carriers[: n + 1], "state")
+    for n in range(len(anatomy.state_sites) * anatomy.recurrent):
+        yield Bottleneck(subject, "the encoder's last state", anatomy.state_sites[: n + 1], "state")
     for label, site in anatomy.streams[-1:]:
         # An embedding is left-to-right by design, and a recurrent module's last states may be a decoder's.
         if label != "embedding" and ("hook_" in site or not anatomy.recurrent):

@@ -1,6 +1,5 @@
 """Which roles a model binds its digits to."""
 
-import textwrap
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,7 +19,8 @@ from workbench.binding.surgery import swap_filler
 from workbench.binding.task import Binding
 from workbench.diagnosis import UNDETERMINED
 from workbench.diagnosis.gathering import plain
-from workbench.diagnosis.wording import LINE
+from workbench.diagnosis.printing import Brief
+from workbench.diagnosis.wording import listed
 from workbench.errors import InputError
 from workbench.findings import Figure
 from workbench.models.gru import GRUEncoderDecoder
@@ -29,6 +29,13 @@ from workbench.subject import Subject
 from workbench.task import UNSCORED, Batch, Task
 
 SUFFICIENT = 0.9
+_PLACES = {
+    **dict.fromkeys(["left-to-right", "recursive-left-to-right"], "the distance from the start."),
+    **dict.fromkeys(["right-to-left", "recursive-right-to-left"], "the distance from the end."),
+    **dict.fromkeys(["bidirectional", "summed", "multiplied"], "the distances from both ends."),
+    "wickel": "the digit's two neighbours.",
+    "bag-of-words": "the same for all: it keeps which digits it read, and not their order.",
+}
 CAPTION = (
     "Each scheme is fitted on training sequences. Substitution accuracy is the share of unseen ones that the "
     "model gets entirely right with the fitted vector in place of its own."
@@ -74,9 +81,15 @@ class Diagnosis(general.Diagnosis):
         classes = replace(self._bottleneck, subject=subject).answers(batch, vectors)[real].to(tokens.device)
         return classes.new_full(tokens.shape, UNSCORED).masked_scatter(mask, classes)
 
-    def _study_text(self) -> str:
-        table = self.evidence.table.to_string(index=False, float_format="{:.4g}".format)
-        return f"{textwrap.fill(self.summary(), LINE)}\nmechanism: {self.mechanism}\n\n{table}"
+    def _study_brief(self) -> Brief:
+        table = self.evidence.table.sort_values("substitution_accuracy", ascending=False)
+        kept = [f"{row.scheme} {row.substitution_accuracy:.1%}" for row in table.itertuples()]
+        answer = f"{self.mechanism}: the model holds its input as a sum of digit ⊗ place, where a place is "
+        evidence = [
+            self.reason,
+            f"Sequences still right with each scheme's fit as the state: {listed(kept)}.",
+        ]
+        return Brief(answer + _PLACES[self.mechanism] if self.mechanism in _PLACES else self.reason, evidence)
 
     def _study_figures(self) -> tuple[Figure, ...]:
         return (Figure("schemes", self.plot(), self.evidence.table, CAPTION),)

@@ -1,4 +1,4 @@
-"""`python -m workbench diagnose MODEL [--task FILE.py:TASK] [--json] [--html PAGE]`"""
+"""`python -m workbench diagnose MODEL [--task FILE.py:TASK] [--details] [--json] [--html PAGE]`"""
 
 import argparse
 import json
@@ -19,6 +19,7 @@ def main(arguments: list[str]) -> None:
         description="Measure a model on a task, and name its algorithm where one of the studies can.",
     )
     add_model_arguments(parser)
+    parser.add_argument("--details", action="store_true", help="print all the evidence, and not one screen")
     parser.add_argument("--json", action="store_true", help="print JSON alone")
     parser.add_argument("--html", type=Path, metavar="PAGE", help="also write one page that opens offline")
     parser.add_argument("--seed", type=int, default=0, help="fixes the sequences that are drawn")
@@ -44,4 +45,6 @@ def _diagnosed(given: argparse.Namespace) -> str:
         if given.html:
             diagnosis.write_html(given.html, f"{Path(given.model).name} on {type(task).__name__}")
             print(f"wrote {given.html}")
-        return json.dumps(diagnosis.to_json(), indent=2, allow_nan=False) if given.json else str(diagnosis)
+        if given.json:
+            return json.dumps(diagnosis.to_json(), indent=2, allow_nan=False)
+        return diagnosis.details() if given.details else str(diagnosis)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from workbench.decompiler.code import INDICES, PROMPTS, TOKENS, Code
-from workbench.decompiler.running import Inputs, Meter, Run
+from workbench.decompiler.running import Execution, Inputs, Meter
 from workbench.failures.trials import marked_first, real_tokens
 from workbench.subject import Subject
 from workbench.task import UNSCORED, Batch, Task
@@ -86,7 +86,7 @@ def pieces(inputs: Inputs) -> Iterator[Tensor]:
 
 
 def logits_of(code: Code, inputs: Inputs, meter: Meter | None = None) -> Float[Tensor, "batch out classes"]:
-    found = [(rows, Run(code, inputs[rows], meter).logits) for rows in pieces(inputs)]
+    found = [(rows, Execution(code, inputs[rows], meter).logits) for rows in pieces(inputs)]
     logits = found[0][1].new_zeros(*inputs.asked.shape, found[0][1].shape[2])
     for rows, part in found:
         logits[rows, : part.shape[1]] = part

@@ -33,13 +33,14 @@ def chapter(load: Callable[[str], Run]) -> Chapter:
     short = tried[tried.outcome != "none short"]
     summary = (
         f"{len(short)} of {len(tried)} trained transformers become programs of at most {MOST_TERMS} terms "
-        f"that give all their answers on 99% of fresh sequences. "
-        f"Of these, {(2 * short.terms <= short.unpruned).sum()} have at most half the terms of the whole "
-        f"model, and {(short.outcome == 'fully named').sum()} have no table left to look up."
+        f"that give all their answers on 99% of fresh sequences. A term is one table applied to "
+        f"one variable. Of these, {(2 * short.terms <= short.unpruned).sum()} have at most half the terms "
+        f"of the whole model, and {(short.outcome == 'fully named').sum()} have no table left to look up."
     )
     sections = _live(load(_LIVE)), _every_model(table, tried, recorded), _listings(short.set_index("model"))
+    question = "Can a trained transformer be turned into a short program that a person can read?"
     source = "Huang, Bakalova, Bhattamishra, Merrill and Hahn, on decompiling transformers, arXiv 2602.08857"
-    return Chapter("decompiler", "From weights to programs", summary, sections, source)
+    return Chapter("decompiler", "From weights to programs", summary, sections, source, question)
 
 
 def _live(run: Run) -> Section:

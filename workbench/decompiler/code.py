@@ -12,7 +12,7 @@ Kind = Literal["sum", "map", "scale", "divide", "select", "aggregate", "threshol
 
 
 @dataclass(frozen=True)
-class Rule:
+class Template:
     """The name of a table, and its spelling. A hard rule in a select keeps only the keys where it holds."""
 
     word: str
@@ -28,7 +28,7 @@ class Term:
 
     reads: tuple[str, ...]
     table: Tensor
-    rule: Rule | None = None
+    rule: Template | None = None
 
 
 @dataclass(frozen=True, eq=False)

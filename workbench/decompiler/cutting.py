@@ -11,7 +11,7 @@ from torch import Tensor
 from workbench.decompiler.algebra import expanded, tidied
 from workbench.decompiler.cases import Cases
 from workbench.decompiler.code import DISTANCE, LOGITS, ONE, Code, Line, Term, divided
-from workbench.decompiler.running import Meter, Run, widened_to
+from workbench.decompiler.running import Execution, Meter, widened_to
 
 Reads = tuple[str, ...]
 
@@ -45,7 +45,7 @@ def cuts_of(code: Code) -> Iterator[Cut]:
             yield Cut("merge", name, (other,))
 
 
-def applied(cut: Cut, run: Run) -> Code:
+def applied(cut: Cut, run: Execution) -> Code:
     """What is cut is replaced by its mean on the run's inputs."""
     code = run.code
     if cut.kind == "merge":
@@ -66,7 +66,7 @@ def applied(cut: Cut, run: Run) -> Code:
     return tidied(code.changed(lines))
 
 
-def _without(run: Run, name: str, gone: list[Reads]) -> Line:
+def _without(run: Execution, name: str, gone: list[Reads]) -> Line:
     old = run.code.lines[name]
     line = _reweighted(run, name, dict.fromkeys(gone, 0.0))
     if line.kind == "scale":
@@ -78,7 +78,7 @@ def _without(run: Run, name: str, gone: list[Reads]) -> Line:
     return line
 
 
-def _reweighted(run: Run, name: str, gains: Mapping[Reads, Tensor | float]) -> Line:
+def _reweighted(run: Execution, name: str, gains: Mapping[Reads, Tensor | float]) -> Line:
     """Each term's departure from its mean times a gain. A gain of 0.0 drops the term."""
     line = run.code.lines[name]
     kept = {term.reads for term in line.terms if not isinstance(gains.get(term.reads), float)}
@@ -93,7 +93,7 @@ def _reweighted(run: Run, name: str, gains: Mapping[Reads, Tensor | float]) -> L
     return line.with_terms(terms)
 
 
-def _mean_parts(run: Run, name: str, term: Term, kept: set[Reads]) -> Iterator[Term]:
+def _mean_parts(run: Execution, name: str, term: Term, kept: set[Reads]) -> Iterator[Term]:
     """The term less its centred form, as terms on constants. Under a norm, a constant is `one / scale`."""
     code, reads, everywhere = run.code, term.reads, name in run.code.everywhere
     if reads == (DISTANCE,):
@@ -139,7 +139,7 @@ def _merged(code: Code, name: str, other: str) -> Code:
     return replace(code, lines=ordered)
 
 
-def _linear(run: Run, name: str) -> Line:
+def _linear(run: Execution, name: str) -> Line:
     """Least squares from a map's inputs to its output."""
     line, everywhere = run.code.lines[name], name in run.code.everywhere
     columns = [run.rows(term.reads[0], everywhere).double() for term in line.terms]
@@ -155,7 +155,7 @@ def _linear(run: Run, name: str) -> Line:
 
 def refitted(code: Code, cases: Cases, meter: Meter, steps: int) -> Code:
     """Fit one gain for each term, and the constants, to the model's logits. Tables are only scaled."""
-    run = Run(code, cases.inputs, meter)
+    run = Execution(code, cases.inputs, meter)
     gains: dict[str, dict[Reads, Tensor]] = {}
     shifts: dict[tuple[str, Reads], Tensor] = {}
     for name, line in code.lines.items():
@@ -182,7 +182,7 @@ def refitted(code: Code, cases: Cases, meter: Meter, steps: int) -> Code:
 
     def loss() -> Tensor:
         optimizer.zero_grad()
-        logits = Run(built(), cases.inputs, meter).logits[cases.inputs.scored]
+        logits = Execution(built(), cases.inputs, meter).logits[cases.inputs.scored]
         # The logarithm makes the step's size independent of how small the loss already is.
         value = (cases.divergence(logits) + 1e-7).log()
         value.backward()

@@ -9,7 +9,7 @@ from plotly.subplots import make_subplots
 
 from probes import theme
 from workbench.decompiler.code import DISTANCE, LOGITS, ONE
-from workbench.decompiler.printing import Listing, percent
+from workbench.decompiler.printing import ProgramText, percent
 from workbench.errors import unknown
 
 _MOST_DRAWN, _COLUMNS, _MOST_TICKS = 9, 3, 12
@@ -30,7 +30,7 @@ def ladder(table: pd.DataFrame, row: int) -> go.Figure:
     return figure.update_layout(legend={"orientation": "h", "y": -0.22})
 
 
-def heat_maps(listing: Listing, what: str) -> go.Figure:
+def heat_maps(listing: ProgramText, what: str) -> go.Figure:
     tables = _chosen(listing, what)
     columns, rows = min(_COLUMNS, len(tables)), math.ceil(len(tables) / _COLUMNS)
     reach = {name: table.abs().max().max() for name, table in tables.items()}
@@ -50,7 +50,7 @@ def heat_maps(listing: Listing, what: str) -> go.Figure:
     return theme.style(figure, title, height=130 + (290 if columns > 1 else 400) * rows)
 
 
-def entries(listing: Listing, what: str) -> pd.DataFrame:
+def entries(listing: ProgramText, what: str) -> pd.DataFrame:
     """The numbers that `heat_maps` draws."""
     tables = {
         name: x.rename_axis(index="row", columns="column").stack()
@@ -59,7 +59,7 @@ def entries(listing: Listing, what: str) -> pd.DataFrame:
     return pd.concat(tables, names=["table"]).rename("value").reset_index()
 
 
-def _chosen(listing: Listing, what: str) -> dict[str, pd.DataFrame]:
+def _chosen(listing: ProgramText, what: str) -> dict[str, pd.DataFrame]:
     """Those whose axes have names come first, and the inputs to maps and scales last."""
     if what != "tables" and what not in listing.tables:
         raise unknown("table", what, ["tables", "ladder", *listing.tables])
@@ -74,7 +74,7 @@ def _chosen(listing: Listing, what: str) -> dict[str, pd.DataFrame]:
     return {name: _table(listing, name) for name in listing.tables if name in names}
 
 
-def _table(listing: Listing, name: str) -> pd.DataFrame:
+def _table(listing: ProgramText, name: str) -> pd.DataFrame:
     line, term = listing.tables[name]
     values, frame = listing.shown(term).double().reshape(len(listing.shown(term)), -1), listing.frame
     sides = [(listing.names[read], frame.labels(listing.code.origin(read))) for read in term.reads]

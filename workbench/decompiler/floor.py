@@ -7,7 +7,7 @@ import torch
 
 from workbench.decompiler.cases import Cases, pieces
 from workbench.decompiler.code import Code
-from workbench.decompiler.running import Meter, Run
+from workbench.decompiler.running import Execution, Meter
 
 # The search sees these inputs, so it may use only part of the allowance that holds on fresh ones.
 _ALLOWED_SHARE = 0.4
@@ -55,7 +55,7 @@ class Floor:
 
     def _within(self, code: Code, parts: list[Cases], allowed: float, mistakes_only: bool) -> bool:
         for number, part in enumerate(parts):
-            differs = part.differences(Run(code, part.inputs, self.meter).logits)
+            differs = part.differences(Execution(code, part.inputs, self.meter).logits)
             if differs.any():
                 self._missed.append(part[differs.any(1).nonzero()[: max(1, self.n_working // 16), 0]])
             allowed -= int((differs & part.mistakes).sum() if mistakes_only else differs.any(1).sum())

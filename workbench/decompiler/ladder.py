@@ -8,7 +8,7 @@ import pandas as pd
 from workbench.decompiler.cases import Cases, Frame, logits_of
 from workbench.decompiler.code import PROMPTS, Code
 from workbench.decompiler.floor import Floor, mistakes_to_keep
-from workbench.decompiler.printing import Listing
+from workbench.decompiler.printing import ProgramText
 from workbench.decompiler.program import MOST_TERMS
 
 Row = dict[str, float]
@@ -64,7 +64,7 @@ def _measured(code: Code, frame: Frame, fresh: Cases, hard: Cases) -> Row:
     made = int(((logits.argmax(-1) != cases.truth) & cases.inputs.scored).sum())
     return {
         "terms": code.terms,
-        "numbers": Listing(code, frame, {}).numbers,
+        "numbers": ProgramText(code, frame, {}).numbers,
         "named": all(term.rule for line in code.lines.values() for term in line.terms),
         "agreement": float((~differs[: len(fresh)].any(1)).double().mean()),
         "mistakes_matched": shared / found if found else math.nan,

@@ -10,8 +10,8 @@ from torch.nn.functional import pad
 
 from workbench.decompiler.algebra import tidied
 from workbench.decompiler.cases import Cases, Frame
-from workbench.decompiler.code import DISTANCE, INDICES, LOGITS, ONE, TOKENS, Code, Line, Rule, Term
-from workbench.decompiler.running import Meter, Run
+from workbench.decompiler.code import DISTANCE, INDICES, LOGITS, ONE, TOKENS, Code, Line, Template, Term
+from workbench.decompiler.running import Execution, Meter
 from workbench.decompiler.templates import Grid, Labels, Relation, excepted, relations
 
 _MOST_WEIGHED, _LARGEST_WEIGHT, _MOST_STEPS = 64, 12, 8
@@ -24,13 +24,13 @@ def named(code: Code, frame: Frame, cases: Cases, meter: Meter, survives: Callab
         before = code
         for name in [LOGITS, *reversed(code.of_kind("select"))]:
             if name in code.lines and not all(term.rule for term in code.lines[name].terms):
-                run = Run(code, cases.inputs, meter)
+                run = Execution(code, cases.inputs, meter)
                 lines = _readouts(run, frame, cases) if name == LOGITS else _selects(run, frame, name)
                 code = next(filter(survives, (tidied(code.changed({name: x})) for x in lines)), code)
     return code
 
 
-def flow_of(run: Run, name: str, key: str, query: str, even: bool = False) -> Grid:
+def flow_of(run: Execution, name: str, key: str, query: str, even: bool = False) -> Grid:
     """A select's attention on each pair of values of two histograms. With `even`, as if it were uniform."""
     everywhere, code = name in run.code.everywhere, run.code
     pattern = run.evenly(name, everywhere) if even else run.value(name, everywhere)
@@ -55,7 +55,7 @@ def closest(key: str, query: str, labels: Labels, flow: Grid, even: Grid) -> lis
     return sorted((each for each in gains if each[0] > 0), key=lambda each: -round(each[0], 3))
 
 
-def _selects(run: Run, frame: Frame, name: str) -> Iterator[Line]:
+def _selects(run: Execution, frame: Frame, name: str) -> Iterator[Line]:
     """First one hard rule for the whole select, and then a rule with a strength for one of its terms."""
     code, line, soft = run.code, run.code.lines[name], []
     for term in (term for term in line.terms if not term.rule):
@@ -81,12 +81,12 @@ def _by_distance(term: Term, line: Line) -> Term:
     distance = torch.arange(-middle, middle + 1).abs()
     slope = float(term.table[middle + 1] - term.table[middle]) if middle else 0.0
     if term.table.allclose(slope * distance.to(term.table), rtol=1e-3):
-        return replace(term, rule=Rule("recent", "-abs(q - k)", 1, strength=-slope))
+        return replace(term, rule=Template("recent", "-abs(q - k)", 1, strength=-slope))
     newest, rest, oldest = (
         float(term.table[min(middle + n, 2 * middle)]) for n in (0, -1, (line.window or 1) - 1)
     )
     text = f"{newest:.3g} if k == q else {oldest:.3g} if k == q - {(line.window or 1) - 1} else {rest:.3g}"
-    return replace(term, rule=Rule("window", text, 3))
+    return replace(term, rule=Template("window", text, 3))
 
 
 def _with_strength(term: Term, relation: Relation, weights: Grid) -> Term | None:
@@ -102,7 +102,7 @@ def _with_strength(term: Term, relation: Relation, weights: Grid) -> Term | None
     return Term(term.reads, strength * holds.to(weights), rule)
 
 
-def _readouts(run: Run, frame: Frame, cases: Cases) -> Iterator[Line]:
+def _readouts(run: Execution, frame: Frame, cases: Cases) -> Iterator[Line]:
     """The answer straight from one histogram, in place of all that follows it."""
     code, answers = run.code, cases.answers[cases.inputs.scored]
     for name in (name for name in code.lines if code.is_histogram(name) and code.origin(name) != INDICES):
@@ -120,14 +120,14 @@ def _largest(name: str, labels: Labels, classes: tuple[str, ...], answers: Tenso
     same = torch.tensor([[label == each for each in classes] for label in labels])
     answered = same & (torch.bincount(answers, minlength=len(classes)) > 0)
     if same[:, answers].any(0).all():
-        yield Term((name,), same, Rule("largest", ""))
+        yield Term((name,), same, Template("largest", ""))
         if not answered.equal(same):
-            yield Term((name,), answered, Rule("largest", ""))
+            yield Term((name,), answered, Template("largest", ""))
 
 
-def _direction(run: Run, name: str) -> Tensor:
+def _direction(run: Execution, name: str) -> Tensor:
     """The direction in a histogram to which the logits are most sensitive."""
-    moved = Run(run.code, run.inputs, run.meter)
+    moved = Execution(run.code, run.inputs, run.meter)
     with torch.enable_grad():
         leaf = run.value(name, False).expand(*run.inputs.asked.shape, -1).clone().requires_grad_()
         moved.known[name, False] = leaf
@@ -138,7 +138,7 @@ def _direction(run: Run, name: str) -> Tensor:
     return torch.linalg.svd((slopes - slopes.mean(1, keepdim=True)).nan_to_num(), full_matrices=False).Vh[0]
 
 
-def _thresholds(run: Run, name: str, source: str, answers: Tensor) -> Iterator[Line]:
+def _thresholds(run: Execution, name: str, source: str, answers: Tensor) -> Iterator[Line]:
     """Small whole weights along that direction, and steps on their sum."""
     rows, direction, n_classes = run.rows(name, False), _direction(run, name), run.logits.shape[2]
     direction = direction * ((rows - rows.mean(0)) @ direction @ answers.to(rows)).sign()
@@ -159,7 +159,7 @@ def _thresholds(run: Run, name: str, source: str, answers: Tensor) -> Iterator[L
                 rows.new_zeros(2, n_classes),
             )
             bounds[:, classes] = torch.stack([edges[:-1], edges[1:]])
-            rule = Rule("threshold", "", int(weights.count_nonzero()) + len(steps))
+            rule = Template("threshold", "", int(weights.count_nonzero()) + len(steps))
             yield Line("threshold", source, (Term((name,), weights[:, None], rule),), after=bounds)
 
 

@@ -9,13 +9,13 @@ from torch import Tensor
 from workbench.decompiler.cases import Frame
 from workbench.decompiler.code import INDICES, LOGITS, ONE, PROMPTS, TOKENS
 from workbench.decompiler.naming import closest, flow_of
-from workbench.decompiler.running import Run
+from workbench.decompiler.running import Execution
 from workbench.decompiler.templates import Labels
 
 _MOST_TOKENS, _MOST_PROMPTS, _MOST_POSITIONS = 8, 8, 40
 
 
-def notes_on(run: Run, frame: Frame, names: dict[str, str]) -> dict[str, list[str]]:
+def notes_on(run: Execution, frame: Frame, names: dict[str, str]) -> dict[str, list[str]]:
     selects = run.code.of_kind("select")
     unnamed = (name for name, line in selects.items() if not all(term.rule for term in line.terms))
     notes = {name: [*_by_token(run, frame, name), *_by_position(run, frame, name)] for name in unnamed}
@@ -23,7 +23,7 @@ def notes_on(run: Run, frame: Frame, names: dict[str, str]) -> dict[str, list[st
     return notes | {LOGITS: list(_on_the_answer(run, frame, names)) if has_one_answer else []}
 
 
-def _by_token(run: Run, frame: Frame, name: str) -> Iterator[str]:
+def _by_token(run: Execution, frame: Frame, name: str) -> Iterator[str]:
     tokens = frame.labels(TOKENS)
     if len(tokens) > _MOST_TOKENS:
         return
@@ -39,7 +39,7 @@ def _shares(flow: Tensor, labels: Labels) -> str:
     return ", ".join(f"{label!r} {share:.0%}" for share, label in shares if share >= 0.005)
 
 
-def _by_position(run: Run, frame: Frame, name: str) -> Iterator[str]:
+def _by_position(run: Execution, frame: Frame, name: str) -> Iterator[str]:
     """The relation between positions that a select is nearest to, and the queries that follow it."""
     if frame.prompts or frame.width > _MOST_POSITIONS:
         return
@@ -55,7 +55,7 @@ def _by_position(run: Run, frame: Frame, name: str) -> Iterator[str]:
             yield f"{text}, but not at q = {_ranges(gaps)}" if gaps else text
 
 
-def _on_the_answer(run: Run, frame: Frame, names: dict[str, str]) -> Iterator[str]:
+def _on_the_answer(run: Execution, frame: Frame, names: dict[str, str]) -> Iterator[str]:
     """The positions that count for each of two classes, and those whose token makes no difference."""
     tokens, code, changes = run.inputs.tokens, run.code, {}
     if frame.width > _MOST_POSITIONS:
@@ -69,7 +69,7 @@ def _on_the_answer(run: Run, frame: Frame, names: dict[str, str]) -> Iterator[st
     for place in (tokens != tokens[0]).any(0).nonzero()[:, 0].tolist():
         edited = tokens.clone()
         edited[:, place] = tokens[:, place].roll(1)
-        answers = Run(code, replace(run.inputs, tokens=edited)).logits.argmax(-1)
+        answers = Execution(code, replace(run.inputs, tokens=edited)).logits.argmax(-1)
         changes[place] = int((answers != run.logits.argmax(-1)).sum())
     if ignored := [place for place, count in changes.items() if 20 * count < max(changes.values())]:
         yield f"the answer hardly depends on the tokens at positions {', '.join(map(str, ignored))}"

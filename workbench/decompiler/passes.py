@@ -16,10 +16,10 @@ from workbench.decompiler.floor import Floor
 from workbench.decompiler.ladder import doubt_about, ladder_of
 from workbench.decompiler.naming import named
 from workbench.decompiler.opening import rewritten, transformer_in
-from workbench.decompiler.printing import Listing
+from workbench.decompiler.printing import ProgramText
 from workbench.decompiler.program import MOST_TERMS, Program
 from workbench.decompiler.pruning import MOST_EXPANDED, Pruner
-from workbench.decompiler.running import Run
+from workbench.decompiler.running import Execution
 from workbench.decompiler.sampling import inputs_for
 from workbench.decompiler.tabulating import counting_heads, tabulated
 from workbench.errors import InputError
@@ -109,7 +109,7 @@ def _named(code: Code, frame: Frame, floor: Floor, limit: float) -> Code:
     cases = floor.working()
 
     def differing(code: Code) -> int:
-        return int(cases.differences(Run(code, cases.inputs, floor.meter).logits).sum())
+        return int(cases.differences(Execution(code, cases.inputs, floor.meter).logits).sum())
 
     def survives(new: Code) -> bool:
         return floor.meter.work < limit and (floor.holds(new) if is_above else differing(new) <= most)
@@ -120,7 +120,7 @@ def _named(code: Code, frame: Frame, floor: Floor, limit: float) -> Code:
 
 def _as_one_table(code: Code, frame: Frame, floor: Floor, subject: Subject) -> list[Code]:
     """A count and a table, if they keep the agreement with fewer numbers than the program has."""
-    fits = frame.width**2 < min(Listing(code, frame, {}).numbers, _MOST_VOTES / len(frame.classes))
+    fits = frame.width**2 < min(ProgramText(code, frame, {}).numbers, _MOST_VOTES / len(frame.classes))
     if frame.prompts or not fits or code.terms <= 3:
         return []
     if not (heads := counting_heads(code, floor.drawn[:16].inputs)):

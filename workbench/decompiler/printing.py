@@ -22,7 +22,7 @@ def percent(share: float) -> str:
 
 
 @dataclass(frozen=True, eq=False)
-class Listing:
+class ProgramText:
     """`notes` are comments, by line."""
 
     code: Code

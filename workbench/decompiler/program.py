@@ -18,8 +18,8 @@ from probes.hooks.limits import require_tokens
 from workbench.decompiler.cases import Cases, Frame, logits_of
 from workbench.decompiler.code import DISTANCE, INDICES, Code
 from workbench.decompiler.notes import notes_on
-from workbench.decompiler.printing import Listing, percent
-from workbench.decompiler.running import Run
+from workbench.decompiler.printing import ProgramText, percent
+from workbench.decompiler.running import Execution
 from workbench.decompiler.saving import save
 from workbench.decompiler.verifying import Verification, verified
 from workbench.errors import InputError
@@ -194,9 +194,12 @@ class Program(Result):
         return self._codes[self._row]
 
     @cached_property
-    def _listing(self) -> Listing:
+    def _listing(self) -> ProgramText:
         rows = max(2, _NOTED_PAIRS // self._frame.width**2)
-        plain, run = Listing(self._code, self._frame, {}), Run(self._code, self._sample.inputs[:rows])
+        plain, run = (
+            ProgramText(self._code, self._frame, {}),
+            Execution(self._code, self._sample.inputs[:rows]),
+        )
         return replace(plain, notes=notes_on(run, self._frame, plain.names))
 
     @property

@@ -10,13 +10,13 @@ from workbench.decompiler.cases import Cases
 from workbench.decompiler.code import Code
 from workbench.decompiler.cutting import Cut, applied, cuts_of, refitted
 from workbench.decompiler.floor import Floor
-from workbench.decompiler.running import Run
+from workbench.decompiler.running import Execution
 
 MOST_EXPANDED = 200
 # Shares of the budget at which each stage stops.
 _EDGES, _TERMS, _ANSWERS, _LADDER = 0.4, 0.75, 0.82, 1.0
 _REFIT_STEPS, _NEGLIGIBLE, _SMALL = 20, 1e-7, 100
-Loss = Callable[[Run, Cases, Run], float]
+Loss = Callable[[Execution, Cases, Execution], float]
 
 
 @dataclass(eq=False)
@@ -94,7 +94,7 @@ class Pruner:
 
         With no share of the budget to stop at, the old harms decide alone once the budget is spent.
         """
-        run, taken, tried = Run(code, cases.inputs, self.floor.meter), list[Cut](), set[Cut]()
+        run, taken, tried = Execution(code, cases.inputs, self.floor.meter), list[Cut](), set[Cut]()
         now, possible = loss(run, cases, run), set(cuts_of(code)) - barred
         queue = sorted(
             (self.harm.get(cut, -1.0 if self._has_time(_LADDER) else 1.0), cut) for cut in possible
@@ -102,7 +102,7 @@ class Pruner:
         while queue and run.code.terms > target and len(taken) < most and self._has_time(share or math.inf):
             if (cut := heapq.heappop(queue)[1]) not in possible:
                 continue
-            trial = Run(applied(cut, run), cases.inputs, self.floor.meter, run)
+            trial = Execution(applied(cut, run), cases.inputs, self.floor.meter, run)
             saved = run.code.terms - trial.code.terms
             if not trial.code.terms or (saved <= 0 and cut.kind in ("merge", "linear")):
                 continue
@@ -122,7 +122,7 @@ class Pruner:
         return self.floor.meter.work < share * self.budget
 
 
-def _divergence(run: Run, cases: Cases, before: Run) -> float:
+def _divergence(run: Execution, cases: Cases, before: Execution) -> float:
     """The logits may be scaled back to their former size, so that a part which only amplifies can go."""
     new, old = (each.logits[cases.inputs.scored] for each in (run, before))
     run.meter.work += 1e-8 * new.numel()
@@ -130,6 +130,6 @@ def _divergence(run: Run, cases: Cases, before: Run) -> float:
     return float(min(cases.divergence(new), cases.divergence(new * ratio.clamp(max=20))))
 
 
-def _disagreement(run: Run, cases: Cases, before: Run) -> float:
+def _disagreement(run: Execution, cases: Cases, before: Execution) -> float:
     differing = cases.differences(run.logits).sum() / cases.inputs.scored.sum()
     return float(differing) + 1e-4 * _divergence(run, cases, before)

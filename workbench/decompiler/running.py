@@ -44,11 +44,11 @@ class Meter:
     work: float = 0.0
 
 
-class Run:
+class Execution:
     """The variables of a program on some inputs. It borrows what an earlier run on them has in common."""
 
     def __init__(
-        self, code: Code, inputs: Inputs, meter: Meter | None = None, earlier: "Run | None" = None
+        self, code: Code, inputs: Inputs, meter: Meter | None = None, earlier: "Execution | None" = None
     ) -> None:
         self.code, self.inputs, self.meter = code, inputs, meter or Meter()
         self.dtype = code.lines[LOGITS].terms[0].table.dtype

@@ -9,7 +9,7 @@ from workbench.decompiler.code import Code
 from workbench.decompiler.cutting import cuts_of
 from workbench.decompiler.floor import Floor
 from workbench.decompiler.opening import rewritten
-from workbench.decompiler.running import Meter, Run
+from workbench.decompiler.running import Execution, Meter
 from workbench.decompiler.verifying import every_input
 from workbench.failures.editing import Edits
 from workbench.failures.search import hard_inputs
@@ -56,7 +56,7 @@ def _costs(code: Code, frame: Frame, subject: Subject) -> tuple[float, float]:
     """The work of running a program at all, and that for each sequence."""
     inputs, meters = frame.inputs(subject.sample(9, _SIZING))[0], (Meter(), Meter())
     for meter, copies in zip(meters, (1, 2), strict=True):
-        Run(code, inputs[torch.arange(len(inputs)).repeat(copies)], meter).logits  # noqa: B018
+        Execution(code, inputs[torch.arange(len(inputs)).repeat(copies)], meter).logits  # noqa: B018
     extra = meters[1].work - meters[0].work
     return meters[0].work - extra, extra / len(inputs)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from workbench.decompiler.code import DISTANCE, ONE, PROMPTS, Line
-from workbench.decompiler.printing import Listing
+from workbench.decompiler.printing import ProgramText
 from workbench.errors import InputError
 from workbench.files import require_own_folder, write_file
 
@@ -43,7 +43,7 @@ def require_room(folder: Path) -> None:
     require_own_folder(folder, "tables.npz", "a program")
 
 
-def save(listing: Listing, text: str, longest: float, folder: Path) -> None:
+def save(listing: ProgramText, text: str, longest: float, folder: Path) -> None:
     """Users' token names reach the file only through `repr`, in lists and in comments."""
     code, frame, tables, lines = listing.code, listing.frame, dict[str, np.ndarray](), []
     for name, line in code.lines.items():
@@ -72,7 +72,7 @@ def save(listing: Listing, text: str, longest: float, folder: Path) -> None:
         raise InputError(f"cannot write to {folder}: {error.strerror}; choose another folder") from None
 
 
-def _expression(listing: Listing, name: str, line: Line, tables: dict[str, np.ndarray]) -> str:
+def _expression(listing: ProgramText, name: str, line: Line, tables: dict[str, np.ndarray]) -> str:
     printed = {(owner, term.reads): table for table, (owner, term) in listing.tables.items()}
     names, own, parts = listing.names, listing.names[name], []
     for number, term in enumerate(line.terms):

@@ -7,15 +7,15 @@ import torch
 from torch.nn.functional import one_hot
 
 from workbench.decompiler.cases import Cases
-from workbench.decompiler.code import INDICES, LOGITS, TOKENS, Code, Line, Rule, Term
-from workbench.decompiler.running import Inputs, Run
+from workbench.decompiler.code import INDICES, LOGITS, TOKENS, Code, Line, Template, Term
+from workbench.decompiler.running import Execution, Inputs
 
 _UNEVENNESS, _MOST_TOKENS = 0.15, 8
 
 
 def counting_heads(code: Code, inputs: Inputs) -> list[str]:
     """The first layer's heads that spread their attention almost evenly over the positions so far."""
-    run, heads = Run(code, inputs), []
+    run, heads = Execution(code, inputs), []
     for name, line in code.of_kind("select").items():
         if line.causal and not line.window and line.source.startswith("L0H"):
             everywhere = name in code.everywhere
@@ -35,7 +35,7 @@ def tabulated(code: Code, heads: list[str], cases: Cases, width: int) -> Iterato
         votes = torch.zeros(width, width + 1, n_classes)
         votes.index_put_((places, counts, cases.answers[inputs.scored]), torch.ones(()), accumulate=True)
         column = one_hot(torch.tensor(token), code.sizes[TOKENS]).to(dtype)[:, None]
-        terms = Term(("mean",), column, Rule("count", "")), Term((INDICES,), votes.argmax(2).to(dtype))
+        terms = Term(("mean",), column, Template("count", "")), Term((INDICES,), votes.argmax(2).to(dtype))
         lines = {
             "even": Line("select", source, causal=True),
             "mean": Line("aggregate", source, operands=("even", TOKENS)),

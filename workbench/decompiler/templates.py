@@ -9,10 +9,10 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from workbench.decompiler.code import INDICES, ONE, TOKENS, Rule
+from workbench.decompiler.code import INDICES, ONE, TOKENS, Template
 
 Grid = Float[Tensor, "key query"]
-Relation = tuple[Rule, Bool[Tensor, "key query"]]
+Relation = tuple[Template, Bool[Tensor, "key query"]]
 Labels = Sequence[str | int]
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _PERIODS, _MOST_LISTED = range(2, 7), 3
@@ -25,23 +25,23 @@ def relations(key: str, query: str, labels: Labels, flow: Grid) -> Iterator[Rela
         ranked = flow[:, 0].argsort(descending=True, stable=True)[: min(_MOST_LISTED, len(labels) - 1)]
         for chosen in (ranked[: n + 1].sort().values for n in range(len(ranked))):
             listed = ", ".join(repr(labels[axis]) for axis in chosen.tolist())
-            yield Rule("marked", f"k in {{{listed}}}", len(chosen)), torch.isin(k, chosen)
+            yield Template("marked", f"k in {{{listed}}}", len(chosen)), torch.isin(k, chosen)
     if key != query:
         return
-    yield Rule("same", "=="), k == q
-    yield Rule("other", "!="), k != q
+    yield Template("same", "=="), k == q
+    yield Template("other", "!="), k != q
     values = _values(labels)[:, None] if key == TOKENS else k
     words = ("earlier", "later") if key == INDICES else ("smaller", "larger")
     for symbol, compare in _ORDERS.items():
-        yield Rule(words[symbol[0] == ">"], symbol), compare(values, values.T)
+        yield Template(words[symbol[0] == ">"], symbol), compare(values, values.T)
     if key == INDICES:
         if step := _commonest(k - q, flow):
             word = {-1: "previous", 1: "next"}.get(step, "shifted")
-            yield Rule(word, f"k == q {'+-'[step < 0]} {abs(step)}", 1), k - q == step
-        yield Rule("mirror", f"k == {(total := _commonest(k + q, flow))} - q", 1), k + q == total
+            yield Template(word, f"k == q {'+-'[step < 0]} {abs(step)}", 1), k - q == step
+        yield Template("mirror", f"k == {(total := _commonest(k + q, flow))} - q", 1), k + q == total
         for period in _PERIODS:
             rest = _commonest((q - k) % period, flow)
-            yield Rule("periodic", f"(q - k) % {period} == {rest}", 2), (q - k) % period == rest
+            yield Template("periodic", f"(q - k) % {period} == {rest}", 2), (q - k) % period == rest
 
 
 def exceptions(holds: Bool[Tensor, "key query"], flow: Grid) -> list[tuple[int, int]]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from workbench.diagnosis.comparison import at_length, models_of, onset
-from workbench.diagnosis.evidence.attention import EVEN, Attention
+from workbench.diagnosis.evidence.attention import EVEN, AttentionRules
 from workbench.diagnosis.gathering import Results
 from workbench.subject import Subject
 from workbench.task import UNSCORED, Task
@@ -28,7 +28,10 @@ def matched_heads(runs: Mapping[str, Run], checkpoints: bool) -> pd.DataFrame:
     rows = []
     for name, run in runs.items():
         subject: Subject = Subject.of(run.model, run.task, effort=_EFFORT)
-        if Attention.missing(subject) or (found := Results(subject, lambda *_: 0).get("attention")) is None:
+        if (
+            AttentionRules.missing(subject)
+            or (found := Results(subject, lambda *_: 0).get("attention")) is None
+        ):
             continue
         own, rules = _signatures(subject), found.table.groupby("head")
         alike = torch.tensor([[_similarity(x, y) for y in leaders.values()] for x in own.values()])

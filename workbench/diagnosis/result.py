@@ -3,7 +3,7 @@
 import html
 import math
 import textwrap
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,9 @@ from torch import Tensor
 
 from probes import Result
 from workbench.diagnosis.gathering import Results, plain
+from workbench.diagnosis.printing import Brief, bullet, opening
 from workbench.diagnosis.scoring import clearly_learned
-from workbench.diagnosis.wording import LINE
+from workbench.diagnosis.wording import LINE, listed
 from workbench.errors import InputError
 from workbench.files import write_file
 from workbench.findings import Chapter, Figure, Listing, Section
@@ -24,6 +25,8 @@ from workbench.task import Task
 
 UNDETERMINED = "undetermined"
 FORMAT_VERSION = 1
+QUESTION = "What does this model compute, and where does it fail?"
+_OUTCOMES = ("accuracy", "shifts", "failures")
 _NO_STUDY = "none of the built-in studies covers this task"
 
 
@@ -32,7 +35,7 @@ class Diagnosis(Result):
     """What was measured of a model on a task. A study's result extends it with a verdict of its own.
 
     A study redeclares `mechanism`, `reason` or `accuracy`, and overrides `summary`, `plot`, `predict`, and
-    the three methods at the end.
+    the methods at the end.
     """
 
     subject: Subject | None = field(default=None, kw_only=True, repr=False)
@@ -101,17 +104,15 @@ class Diagnosis(Result):
 
     def chapter(self, title: str | None = None) -> Chapter:
         """The content of the page: what was found, then the evidence."""
-        subject, found, study = self.results.subject, self.results.values(), self._study_text()
+        subject, found, study = self.results.subject, self.results.values(), self._study_brief()
         sections = [Section(one.title, (one.summary(), *one.items())) for one in found]
-        told = [one.summary() for one in found]
+        told = [self.results[name].summary() for name in ("accuracy", "shifts") if self.results.get(name)]
         if study:
-            sections.insert(0, Section("The algorithm", (Listing(study), *self._study_figures())))
-            told.insert(1, f"The algorithm: {self.summary().rstrip('.')}.")
-        else:
-            told.append(self.reason)
+            evidence = (Listing(item) if "\n" in item else item for item in study.evidence)
+            sections.insert(0, Section("The algorithm", (*self._study_figures(), *evidence)))
+        told = [study.answer, *told] if study else [*told, self.reason]
         if self.left_out:
-            reasons = (f"{self.results.title(name)}: {reason}." for name, reason in self.left_out.items())
-            sections.append(Section("What is left out", tuple(reasons)))
+            sections.append(Section("What is left out", tuple(self._absent())))
         size = sum(weight.numel() for weight in subject.model.parameters())
         shown = (name for name, field in type(subject.task).model_fields.items() if field.repr)
         values = {name: getattr(subject.task, name) for name in shown}
@@ -123,7 +124,7 @@ class Diagnosis(Result):
         )
         sections.append(Section("The model and the task", (facts,)))
         title = title or f"Diagnosis of a model on {type(subject.task).__name__}"
-        return Chapter("diagnosis", title, self.warning or " ".join(told), tuple(sections))
+        return Chapter("diagnosis", title, self.warning or " ".join(told), tuple(sections), question=QUESTION)
 
     def write_html(self, path: str | Path, title: str | None = None) -> None:
         """Write one page that opens offline, with the numbers behind each figure inside it."""
@@ -135,18 +136,41 @@ class Diagnosis(Result):
         path.parent.mkdir(parents=True, exist_ok=True)
         write_file(path, standalone(self.chapter(title)))
 
-    def __str__(self) -> str:
-        first = [textwrap.fill(self.warning, LINE)] if self.warning else []
-        if study := self._study_text():
-            return "\n\n".join([*first, study])
-        indented = textwrap.TextWrapper(LINE, initial_indent="  ", subsequent_indent="    ")
+    def details(self) -> str:
+        """Every kind of evidence in full, as text. Printing the diagnosis shows one screen of it."""
+        study = self._study_brief()
+        first = [
+            textwrap.fill(text, LINE) for text in (self.warning or "" if study else self.reason,) if text
+        ]
         blocks = [
-            "\n".join([textwrap.fill(found.summary(), LINE), *map(indented.fill, found.lines())])
+            "\n".join([found.title, textwrap.fill(found.summary(), LINE), *map(bullet, found.lines())])
             for found in self.results.values()
         ]
-        absent = [indented.fill(f"{self.results.title(name)}: {why}.") for name, why in self.left_out.items()]
-        blocks += ["\n".join(["Left out", *absent])] if absent else []
-        return "\n\n".join([*first, *blocks] if first else [*blocks, textwrap.fill(self.reason, LINE)])
+        absent = ["\n".join(["Left out", *map(bullet, self._absent())])] * bool(self.left_out)
+        return "\n\n".join([*first, *(study.blocks() if study else ()), *blocks, *absent])
+
+    def __str__(self) -> str:
+        if (study := self._study_brief()) is None:
+            return str(self._general_brief())
+        warning = f"{textwrap.fill(self.warning, LINE)}\n\n" if self.warning else ""
+        shifts = None if study.failures or self.subject is None else self.results.get("shifts")
+        return warning + str(
+            replace(study, failures=[shifts.summary(), *shifts.worst()]) if shifts else study
+        )
+
+    def _general_brief(self) -> Brief:
+        found = dict(self.results.items())
+        evidence = [opening(one.summary()) for name, one in found.items() if name not in _OUTCOMES]
+        failures = [opening(found[name].summary()) for name in _OUTCOMES[1:] if name in found]
+        if "failures" in found:
+            failures += [*map(str, found["failures"].rules[:1]), *found["failures"].told_examples(1)]
+        absent = (
+            [f"Left out: {listed(map(repr, self.left_out))}; .left_out says why."] if self.left_out else []
+        )
+        return Brief(Diagnosis.summary(self), evidence + absent, failures)
+
+    def _absent(self) -> list[str]:
+        return [f"{self.results.title(name)}: {reason}." for name, reason in self.left_out.items()]
 
     def __repr__(self) -> str:
         return str(self)
@@ -163,9 +187,13 @@ class Diagnosis(Result):
             for x, y in zip(range(len(trace.y)) if trace.x is None else trace.x, trace.y, strict=False)
         ]
         table = pd.DataFrame(points, columns=["series", "x", "y"])
-        return (Figure("verdict", plot, table, "The study's main figure, for the result printed above."),)
+        return (
+            Figure(
+                "verdict", plot, table, "The study's main figure, for the answer at the top of this page."
+            ),
+        )
 
-    def _study_text(self) -> str | None:
+    def _study_brief(self) -> Brief | None:
         """What a study prints in place of the general evidence."""
         return None
 

@@ -104,13 +104,15 @@ class Failures(Result):
         return self.table.loc[pd.DataFrame(keys).drop_duplicates().sort_values(list(keys)).index]
 
     def lines(self, examples: int = 3) -> list[str]:
-        shown = [
+        return [*map(str, self.rules), *self.told_examples(examples), self.method]
+
+    def told_examples(self, examples: int) -> list[str]:
+        return [
             f"On `{textwrap.shorten(with_runs(x.input), _LONGEST_SHOWN, placeholder=' …')}`, the answer at "
             f"position {x.position} is `{x.right}`, and the model says "
             f"`{x.answer}`{'' if x.shift == NO_SHIFT else f' (shift: {x.shift})'}."
             for x in self.simplest[:examples].itertuples()
         ]
-        return [*map(str, self.rules), *shown, self.method]
 
     def _numbers(self, **options: object) -> pd.DataFrame:
         rules = pd.DataFrame(map(asdict, self.rules))

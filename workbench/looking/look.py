@@ -16,8 +16,8 @@ from probes.hooks.running import Feed, evaluating, forward, logits_of
 from probes.hooks.sites import beside_pattern
 from probes.hooks.tracing import Opened
 from workbench.errors import InputError, unknown
-from workbench.looking.reading import Reader
 from workbench.looking.result import Look
+from workbench.looking.typed_input import TypedInput
 from workbench.models.adapting import Adapted
 from workbench.models.fitting import unreadable
 from workbench.subject import Subject
@@ -53,7 +53,7 @@ class Looker:
     """What every look at one model shares."""
 
     def __init__(self, subject: Subject) -> None:
-        self.subject, self.reader, anatomy = subject, Reader(subject), subject.anatomy
+        self.subject, self.reader, anatomy = subject, TypedInput(subject), subject.anatomy
         is_plain = not subject.offset and not isinstance(subject.model, Adapted)
         self.model = anatomy.model if is_plain else _Outside(subject)
         self.heads = {

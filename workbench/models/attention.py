@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from workbench.models import positions
 from workbench.models.base import Site, parameter, under_vmap
 from workbench.models.causal_thirds import causal_by_thirds, thirds_are_faster
-from workbench.models.config import StackConfig
 from workbench.models.past import Past
+from workbench.models.stack_config import StackConfig
 
 Stream = Float[Tensor, "batch pos d_model"]
 Heads = Float[Tensor, "batch pos head d_head"]

@@ -4,14 +4,44 @@ from typing import Literal
 
 import torch
 from jaxtyping import Float
+from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 from transformer_lens import ActivationCache
 
 from workbench.models.attention import KeyMask, Stream
 from workbench.models.base import HookedModel, Weights
-from workbench.models.config import EncoderDecoderConfig, TransformerConfig
 from workbench.models.layers import Unembed
 from workbench.models.stack import Stack
+from workbench.models.stack_config import StackConfig
+from workbench.models.transformer import TransformerConfig
+
+
+class EncoderDecoderConfig(StackConfig):
+    """Settings of an `EncoderDecoder`. Those it shares with `TransformerConfig` describe the encoder."""
+
+    kind: Literal["encoder-decoder"] = "encoder-decoder"
+    n_prompts: PositiveInt
+    """Length of the decoder's fixed prompt, and so the number of outputs."""
+    decoder_layers: int = Field(default=1, ge=1, le=1024)
+    """Number of decoder blocks."""
+    decoder_d_mlp: NonNegativeInt = 0
+    """Width of the decoder's MLPs. With 0 the decoder is cross-attention alone, and has no norm either."""
+
+    def side(self, name: Literal["encoder", "decoder"]) -> TransformerConfig:
+        """The settings of one stack."""
+        shared = {field: getattr(self, field) for field in StackConfig.model_fields if field != "kind"}
+        if name == "decoder":
+            shared |= {
+                "n_layers": self.decoder_layers,
+                "d_mlp": self.decoder_d_mlp,
+                "d_vocab": self.n_prompts,
+            }
+            shared |= {"positions": "none", "causal": False, "window": None}
+            shared["norm"] = self.norm and self.decoder_d_mlp > 0
+        return TransformerConfig(**shared)
+
+    def build(self, seed: int | None = None, weights: Weights | None = None) -> "EncoderDecoder":
+        return EncoderDecoder(self, seed, weights)
 
 
 class Encoder(Stack):

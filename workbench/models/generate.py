@@ -23,7 +23,7 @@ from workbench.models.stack import as_tokens
 from workbench.models.transformer import HookedTransformer
 from workbench.task import UNSCORED, Batch, prompts_of, scored_targets
 
-__all__ = ["GENERATE", "Decoder", "generate", "stream", "with_window"]
+__all__ = ["GENERATE", "PiecewiseReader", "generate", "stream", "with_window"]
 
 GENERATE = -1
 """Marks a place in `given` that the model fills."""
@@ -193,7 +193,7 @@ def _prompt(model: nn.Module, prompt: Any, mask: Tensor | None) -> Feed:
 
 def _reader(model: nn.Module, window: int | None) -> Reader:
     if isinstance(model, HookedModel) and not isinstance(model, HookedGRU):
-        decoder = Decoder(model, window)  # type: ignore[arg-type]
+        decoder = PiecewiseReader(model, window)  # type: ignore[arg-type]
         if not is_edited(model):
             return decoder.read
         model = decoder.model
@@ -215,7 +215,7 @@ def _reader(model: nn.Module, window: int | None) -> Reader:
     return read_again
 
 
-class Decoder:
+class PiecewiseReader:
     """Reads a sequence piece by piece, and keeps only the keys and values inside the window."""
 
     def __init__(self, model: HookedTransformer, window: int | None = None) -> None:

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from workbench.errors import InputError
 from workbench.models.attention import CrossAttention, KeyMask, SelfAttention, Stream
 from workbench.models.base import Site, parameter
-from workbench.models.config import StackConfig
 from workbench.models.positions import places
+from workbench.models.stack_config import StackConfig
 
 EPSILON = 1e-5
 SMALL_VOCABULARY = 64

@@ -12,10 +12,10 @@ from probes.hooks.limits import require_tokens
 from workbench.errors import InputError
 from workbench.models.attention import CrossAttention, KeyMask, SelfAttention, Stream
 from workbench.models.base import Configured, Site, any_hooked
-from workbench.models.config import TransformerConfig
 from workbench.models.layers import Block, Embed, PosEmbed, Unembed, norm
 from workbench.models.past import Past
 from workbench.models.positions import places, sinusoidal
+from workbench.models.stack_config import StackConfig
 from workbench.models.token_types import by_token_type, sees_types_alone
 
 
@@ -27,10 +27,10 @@ def _stacked(part: str, name: str) -> property:
 
 
 class Stack(Configured):
-    cfg: TransformerConfig
+    cfg: StackConfig
     unembed: Unembed
 
-    def add_layers(self, cfg: TransformerConfig, cross: bool = False) -> None:
+    def add_layers(self, cfg: StackConfig, cross: bool = False) -> None:
         self.cfg = cfg
         self.subspaces: dict[str, slice] = {}
         """Where each named variable lives in the residual stream. Only hand-built models have any."""

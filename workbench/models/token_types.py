@@ -13,13 +13,13 @@ from torch import Tensor
 
 from workbench.models.attention import SelfAttention, Stream
 from workbench.models.base import any_hooked, has_hook
-from workbench.models.config import TransformerConfig
 from workbench.models.layers import EPSILON, Block, Embed
+from workbench.models.stack_config import StackConfig
 
 MAX_VOCABULARY = 32
 
 
-def sees_types_alone(cfg: TransformerConfig, block: Block) -> bool:
+def sees_types_alone(cfg: StackConfig, block: Block) -> bool:
     """Whether the block qualifies, and no hook needs something that this route never computes."""
     if not cfg.causal or cfg.positions != "none" or cfg.window is not None or cfg.d_vocab > MAX_VOCABULARY:
         return False

@@ -1,13 +1,24 @@
 """The transformer with one output per position."""
 
+from typing import Literal
+
 from torch import Tensor
 
 from workbench.models.attention import KeyMask
 from workbench.models.base import HookedModel, Weights
-from workbench.models.config import TransformerConfig
 from workbench.models.layers import Unembed
 from workbench.models.past import Past
 from workbench.models.stack import Stack
+from workbench.models.stack_config import StackConfig
+
+
+class TransformerConfig(StackConfig):
+    """Settings of a `HookedTransformer`."""
+
+    kind: Literal["transformer"] = "transformer"
+
+    def build(self, seed: int | None = None, weights: Weights | None = None) -> "HookedTransformer":
+        return HookedTransformer(self, seed, weights)
 
 
 class HookedTransformer(HookedModel, Stack):

@@ -29,6 +29,7 @@ class Page:
     tables: dict[str, str] = field(default_factory=dict)
     results: list[dict[str, Any]] = field(default_factory=list)
     error: str | None = None
+    question: str = ""
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"sha256": hashlib.sha256(json.dumps(asdict(self)).encode()).hexdigest()}
@@ -86,6 +87,7 @@ def render(chapter: Chapter, name: str) -> Page:
         body=TEMPLATES.get_template("chapter.html").render(chapter=chapter, name=name),
         tables={f"{name}-{slug(item.name)}.csv": csv_text(item.data) for item in shown},
         results=[_result(chapter.study, finding) for finding in chapter.findings],
+        question=chapter.question,
     )
 
 

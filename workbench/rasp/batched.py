@@ -9,7 +9,8 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from workbench.rasp.language import Aggregate, Attend, SOp, indices, tokens
+from workbench.rasp.graph import Aggregate, Attend, Op
+from workbench.rasp.language import indices, tokens
 from workbench.rasp.layout import Head
 from workbench.rasp.tables import UNDEFINED, Tables
 from workbench.rasp.values import identity, is_number, mean, numbering
@@ -19,11 +20,11 @@ SMALLEST_GAP = 1e-13
 
 
 @dataclass(frozen=True)
-class Trace:
+class BatchValues:
     """Each variable's codes (-1 where it is undefined, and on padding), and each selector's matrix."""
 
-    codes: dict[SOp, Codes]
-    selected: dict[SOp, Bool[Tensor, "batch query key"]]
+    codes: dict[Op, Codes]
+    selected: dict[Op, Bool[Tensor, "batch query key"]]
 
 
 class Batched:
@@ -36,21 +37,21 @@ class Batched:
         self._on_device: dict[torch.device, dict[Any, Tensor]] = {}
 
     def __call__(
-        self, symbols: Codes, mask: Bool[Tensor, "batch pos"], given: Mapping[SOp, Codes] | None = None
-    ) -> Trace:
+        self, symbols: Codes, mask: Bool[Tensor, "batch pos"], given: Mapping[Op, Codes] | None = None
+    ) -> BatchValues:
         """Trace token numbers, without BoS. `given` overrides some variables, for counterfactuals."""
         device, given = symbols.device, given or {}
         if device.type == "mps":  # It has no float64.
             trace = self(symbols.cpu(), mask.cpu(), {op: codes.cpu() for op, codes in given.items()})
-            return Trace(
+            return BatchValues(
                 *({op: x.to(device) for op, x in part.items()} for part in (trace.codes, trace.selected))
             )
         if device not in self._on_device:
             self._on_device[device] = {key: torch.tensor(x, device=device) for key, x in self._arrays.items()}
         arrays, places = self._on_device[device], torch.arange(symbols.shape[1], device=device)
         visible = mask[:, None, :] & (places <= places[:, None]) if self.causal else mask[:, None, :]
-        codes = {tokens: symbols, indices: places.expand_as(symbols)}
-        matrices: dict[SOp, Tensor] = {}
+        codes: dict[Op, Tensor] = {tokens: symbols, indices: places.expand_as(symbols)}
+        matrices: dict[Op, Tensor] = {}
         for op in self.layout.variables:
             if isinstance(op, Attend):
                 selected = visible
@@ -70,7 +71,7 @@ class Batched:
                     torch.stack(sources).amin(0) < 0, UNDEFINED
                 )
             codes[op] = given.get(op, codes[op]).masked_fill(~mask, UNDEFINED)
-        return Trace(codes, matrices)
+        return BatchValues(codes, matrices)
 
     def _mean_tables(self, op: Aggregate) -> dict[str, np.ndarray]:
         inputs, code_of = self.tables.values[op.values], numbering(self.tables.values[op])
@@ -87,7 +88,7 @@ class Batched:
         }
 
     def _mean(
-        self, op: Aggregate, selected: Tensor, codes: dict[SOp, Codes], arrays: dict[Any, Tensor]
+        self, op: Aggregate, selected: Tensor, codes: dict[Op, Codes], arrays: dict[Any, Tensor]
     ) -> Codes:
         values, width = codes[op.values][:, None, :], selected.sum(-1)
         # A value that is no number is NaN here, and so spoils any mean that it enters.

@@ -54,6 +54,7 @@ def chapter() -> Chapter:
             _one_task(),
         ),
         source="Weiss, Goldberg and Yahav, “Thinking Like Transformers”, arXiv:2106.06981",
+        question="Programs in the RASP language compile to transformers. Does training find them?",
     )
 
 

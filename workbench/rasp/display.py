@@ -12,8 +12,9 @@ from plotly.subplots import make_subplots
 from probes import theme
 from probes.result import Result
 from workbench.errors import InputError
+from workbench.rasp.graph import Condition
 from workbench.rasp.interpreter import Evaluation
-from workbench.rasp.language import Selector, SOp
+from workbench.rasp.layout import Layout
 from workbench.rasp.values import shown
 
 _CELL = "padding:2px 7px;text-align:center;border:1px solid #8884"
@@ -38,7 +39,7 @@ class Selection(list[list[bool]]):
         return _table([_row("query \\ key", _cells(self.labels, "th")), *rows])
 
 
-def selection(selector: Selector, sequence: Iterable[Any], causal: bool) -> Selection:
+def selection(selector: Condition, sequence: Iterable[Any], causal: bool) -> Selection:
     evaluation = Evaluation(sequence, causal)
     return Selection(evaluation.matrix(selector), evaluation.sequence)
 
@@ -142,8 +143,8 @@ def draw_matrix(
     figure.update_yaxes(autorange="reversed", row=row, col=column)
 
 
-def flow(program: SOp, sequence: Iterable[Any], causal: bool) -> Flow:
-    evaluation, layout = Evaluation(sequence, causal), program.layout
+def flow(layout: Layout, sequence: Iterable[Any], causal: bool) -> Flow:
+    evaluation, program = Evaluation(sequence, causal), layout.program
     if not evaluation.sequence:
         raise InputError("cannot show a program's flow on an empty sequence")
     rows = [

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from workbench.errors import InputError
-from workbench.rasp.language import Aggregate, Comparison, Map, Selector, SOp, Width, combine, indices, tokens
+from workbench.rasp.graph import Aggregate, Comparison, Condition, Map, Op, Width, combine
 from workbench.rasp.values import as_sequence, mean, plain
 
 
@@ -16,9 +16,9 @@ class Evaluation:
 
     def __init__(self, sequence: Iterable[Any], causal: bool = False) -> None:
         self.sequence, self.causal = as_sequence(sequence), causal
-        self._known: dict[SOp, list[Any]] = {tokens: self.sequence, indices: list(range(len(self.sequence)))}
+        self._known: dict[Op, list[Any]] = {}
 
-    def values(self, op: SOp) -> list[Any]:
+    def values(self, op: Op) -> list[Any]:
         if op not in self._known:
             # Inputs first, so that a level of nesting takes one frame of Python's stack, and not six.
             for each in op.inputs:
@@ -26,11 +26,11 @@ class Evaluation:
             self._known[op] = self._compute(op)
         return self._known[op]
 
-    def matrix(self, selector: Selector) -> list[list[bool]]:
+    def matrix(self, selector: Condition) -> list[list[bool]]:
         selected = combine(selector, self._compare)
         return list((np.tril(selected) if self.causal else selected).tolist())
 
-    def _compute(self, op: SOp) -> list[Any]:
+    def _compute(self, op: Op) -> list[Any]:
         if isinstance(op, Width):
             return [sum(row) for row in self.matrix(op.selector)]
         if isinstance(op, Aggregate):
@@ -39,6 +39,8 @@ class Evaluation:
         if isinstance(op, Map):
             columns = zip(*map(self.values, op.inputs), strict=True)
             return [_call(op, at, op.function, *column) for at, column in enumerate(columns)]
+        if not op.inputs and op.name in ("tokens", "indices"):
+            return self.sequence if op.name == "tokens" else list(range(len(self.sequence)))
         raise InputError("build programs from tokens and indices, and not from SOp itself")
 
     def _compare(self, atom: Comparison) -> np.ndarray:
@@ -47,9 +49,9 @@ class Evaluation:
         return np.array(rows, dtype=bool).reshape(len(queries), len(keys))
 
 
-def _call(op: SOp | Selector, position: int, function: Callable[..., Any], *arguments: Any) -> Any:
+def _call(op: Op | Condition, position: int, function: Callable[..., Any], *arguments: Any) -> Any:
     try:
         return plain(function(*arguments))
     except Exception as error:
-        what = op.layout.describe(op) if isinstance(op, SOp) else repr(op)
+        what = op.describe() if isinstance(op, Op) else repr(op)
         raise InputError(f"{what} is undefined at position {position}: {error}") from error

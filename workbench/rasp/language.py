@@ -4,24 +4,13 @@ import copy
 import operator
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from workbench.errors import InputError, unknown
-
-if TYPE_CHECKING:
-    from workbench.rasp.display import Flow, Selection
-    from workbench.rasp.layout import Layout
-
-MAX_DEPTH = 200
-MAX_COMPARISONS = 64
-PREDICATES = {
-    "==": operator.eq,
-    "!=": operator.ne,
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-}
+from workbench.rasp import display, graph
+from workbench.rasp.graph import PREDICATES, function_name
+from workbench.rasp.interpreter import Evaluation
+from workbench.rasp.layout import Layout
 
 
 def _binary(function: Callable[[Any, Any], Any], symbol: str, reflected: bool = False) -> Any:
@@ -35,7 +24,7 @@ def _both_ways(function: Callable[[Any, Any], Any], symbol: str) -> tuple[Any, A
     return _binary(function, symbol), _binary(function, symbol, reflected=True)
 
 
-class SOp:
+class SOp(graph.Op):
     """A sequence operator, with one value per position. Any of them is a program: call it on a sequence.
 
     Arithmetic and comparisons act on each position, and `&`, `|`, `^` and `~` are logical.
@@ -44,16 +33,8 @@ class SOp:
     # Makes `numpy_number * sop` call our operator.
     __array_ufunc__ = None
 
-    def __init__(self, inputs: tuple["SOp", ...], name: str | None = None) -> None:
-        self.inputs, self.name = inputs, name
-        self.depth: int = 1 + max((each.depth for each in inputs), default=-1)
-        if self.depth > MAX_DEPTH:
-            raise InputError(f"the program nests more than {MAX_DEPTH} operations, which is the limit")
-
     def __call__(self, sequence: Iterable[Any], causal: bool = False) -> list[Any]:
         """The values on a sequence. With `causal`, no position selects a later one."""
-        from workbench.rasp.interpreter import Evaluation
-
         return Evaluation(sequence, causal).values(self)
 
     def map(self, function: Callable[[Any], Any]) -> "SOp":
@@ -70,10 +51,11 @@ class SOp:
         return twin
 
     @cached_property
-    def layout(self) -> "Layout":
-        from workbench.rasp.layout import Layout
+    def layout(self) -> Layout:
+        return Layout(self, (tokens, indices))
 
-        return Layout(self)
+    def describe(self) -> str:
+        return self.layout.describe(self)
 
     @property
     def layers(self) -> int:
@@ -85,11 +67,9 @@ class SOp:
         """The heads that its busiest layer needs, given a BoS token."""
         return self.layout.n_heads
 
-    def flow(self, sequence: Iterable[Any], causal: bool = False) -> "Flow":
+    def flow(self, sequence: Iterable[Any], causal: bool = False) -> display.Flow:
         """Every head and variable on an example, layer by layer. It displays in a notebook."""
-        from workbench.rasp.display import flow
-
-        return flow(self, sequence, causal)
+        return display.flow(self.layout, sequence, causal)
 
     def __repr__(self) -> str:
         return self.layout.listing()
@@ -125,49 +105,23 @@ class SOp:
     __hash__ = object.__hash__
 
 
-class Map(SOp):
-    """A function of the inputs' values at one position. `template` spells it, with `{}` for each input."""
-
-    def __init__(self, function: Callable[..., Any], inputs: tuple[SOp, ...], template: str) -> None:
-        super().__init__(inputs)
-        self.function, self.template = function, template
+class Map(SOp, graph.Map): ...
 
 
-class Attend(SOp):
-    """An operation that looks at other positions, and so needs a head."""
-
-    def __init__(self, selector: "Selector", *values: SOp) -> None:
-        if not isinstance(selector, Selector):
-            raise InputError(f"a selector made by select(...) is needed, not a {type(selector).__name__}")
-        operands = (side for atom in selector.comparisons for side in (atom.keys, atom.queries))
-        super().__init__((*operands, *values))
-        self.selector = selector
+class Width(SOp, graph.Width): ...
 
 
-class Width(Attend):
-    """The number of selected positions."""
+class Aggregate(SOp, graph.Aggregate): ...
 
 
-class Aggregate(Attend):
-    """The mean of the selected values."""
-
-    def __init__(self, selector: "Selector", values: SOp, default: Any) -> None:
-        super().__init__(selector, values)
-        self.values, self.default = values, default
-
-
-class Selector:
+class Selector(graph.Condition):
     """Which keys each query attends to. Combine them with `&`, `|` and `~`; call one to see its matrix."""
 
-    comparisons: tuple["Comparison", ...]
-    symbol = ""
-    parts: tuple["Selector", ...] = ()
+    parts: tuple["Selector", ...]
 
-    def __call__(self, sequence: Iterable[Any], causal: bool = False) -> "Selection":
+    def __call__(self, sequence: Iterable[Any], causal: bool = False) -> display.Selection:
         """A list of rows, one per query, which a notebook shows as a matrix."""
-        from workbench.rasp.display import selection
-
-        return selection(self, sequence, causal)
+        return display.selection(self, sequence, causal)
 
     def __and__(self, other: "Selector") -> "Selector":
         return Combination("&", self, other)
@@ -186,32 +140,10 @@ class Selector:
         return Width(self).layout.spell_selector(self)
 
 
-class Comparison(Selector):
-    def __init__(self, keys: SOp, queries: SOp, predicate: Callable[[Any, Any], Any]) -> None:
-        self.keys, self.queries, self.predicate = keys, queries, predicate
-        self.comparisons = (self,)
+class Comparison(Selector, graph.Comparison): ...
 
 
-class Combination(Selector):
-    def __init__(self, symbol: str, *parts: Selector) -> None:
-        if not all(isinstance(part, Selector) for part in parts):
-            raise InputError(f"{symbol} joins a selector only to another selector")
-        self.symbol, self.parts = symbol, parts
-        self.comparisons = tuple(atom for part in parts for atom in part.comparisons)
-        if len(self.comparisons) > MAX_COMPARISONS:
-            raise InputError(
-                f"the selector joins more than {MAX_COMPARISONS} comparisons, which is the limit"
-            )
-
-
-def combine(selector: Selector, matrix_of: Callable[[Comparison], Any]) -> Any:
-    """A selector's boolean array, given that of each of its comparisons."""
-    if isinstance(selector, Comparison):
-        return matrix_of(selector)
-    parts = [combine(part, matrix_of) for part in selector.parts]
-    if selector.symbol == "~":
-        return ~parts[0]
-    return parts[0] & parts[1] if selector.symbol == "&" else parts[0] | parts[1]
+class Combination(Selector, graph.Combination): ...
 
 
 def _literal(value: Any) -> str:
@@ -238,11 +170,6 @@ def _sequence(value: Any) -> SOp:
     if isinstance(value, list):
         raise InputError("a list is not a sequence operator: build one from tokens or indices")
     return value if isinstance(value, SOp) else _apply(lambda same: same, (value,), "{}")
-
-
-def function_name(function: Callable[..., Any]) -> str:
-    name = getattr(function, "__name__", "")
-    return name if name.isidentifier() else "f"
 
 
 def zip_map(function: Callable[..., Any], *inputs: Any) -> SOp:

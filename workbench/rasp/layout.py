@@ -4,18 +4,16 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 from workbench.errors import unknown
-from workbench.rasp.language import (
+from workbench.rasp.graph import (
     PREDICATES,
     Aggregate,
     Attend,
     Comparison,
+    Condition,
     Map,
-    Selector,
-    SOp,
+    Op,
     Width,
     function_name,
-    indices,
-    tokens,
 )
 
 _SYMBOLS = {id(predicate): repr(symbol) for symbol, predicate in PREDICATES.items()}
@@ -30,9 +28,9 @@ class Clause:
     scores gives the same weight to a key that meets one side of an `or` and to a key that meets both.
     """
 
-    condition: Selector
-    keys: SOp
-    queries: SOp
+    condition: Condition
+    keys: Op
+    queries: Op
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,19 +50,19 @@ class Head:
 class Joint(Map):
     """The tuple of several variables."""
 
-    def __init__(self, inputs: tuple[SOp, ...]) -> None:
+    def __init__(self, inputs: tuple[Op, ...]) -> None:
         super().__init__(lambda *values: values, inputs, f"({', '.join(['{}'] * len(inputs))})")
 
 
 class Layout:
     """`stage[op]` is the number of layers that have run when an operation's value is ready."""
 
-    def __init__(self, program: SOp) -> None:
+    def __init__(self, program: Op, inputs: tuple[Op, ...]) -> None:
         self.program = program
         self.clauses: dict[Attend, tuple[Clause, ...]] = {}
-        self.stage: dict[SOp, int] = {tokens: 0, indices: 0}
-        self._joints: dict[tuple[int, ...], SOp] = {}
-        self._delayed: set[SOp] = set()
+        self.stage: dict[Op, int] = dict.fromkeys(inputs, 0)
+        self._joints: dict[tuple[int, ...], Op] = {}
+        self._delayed: set[Op] = set()
         self._visit(program)
         self.order = list(self.stage)
         self._place()
@@ -77,25 +75,25 @@ class Layout:
     def n_heads(self) -> int:
         return max((head.number + 1 for head in self.heads), default=0)
 
-    def operands(self, op: SOp) -> tuple[SOp, ...]:
+    def operands(self, op: Op) -> tuple[Op, ...]:
         """The variables that an operation reads."""
         if not isinstance(op, Attend):
             return op.inputs
         sides = (side for clause in self.clauses[op] for side in (clause.keys, clause.queries))
         return (*sides, op.values) if isinstance(op, Aggregate) else tuple(sides)
 
-    def variable(self, name: str) -> SOp:
+    def variable(self, name: str) -> Op:
         by_name = {self.names[op]: op for op in self.variables}
         if name not in by_name:
             raise unknown("variable", name, by_name)
         return by_name[name]
 
-    def delay(self, op: SOp) -> None:
+    def delay(self, op: Op) -> None:
         """Compute a map one layer after its inputs, and not in one table with them."""
         self._delayed.add(op)
         self._place()
 
-    def _visit(self, op: SOp) -> None:
+    def _visit(self, op: Op) -> None:
         if op in self.stage:
             return
         if isinstance(op, Attend):
@@ -104,17 +102,17 @@ class Layout:
             self._visit(operand)
         self.stage[op] = 0
 
-    def _clause(self, condition: Selector) -> Clause:
+    def _clause(self, condition: Condition) -> Clause:
         keys, queries = zip(*((atom.keys, atom.queries) for atom in condition.comparisons), strict=True)
         return Clause(condition, self._joint(keys), self._joint(queries))
 
-    def _joint(self, ops: tuple[SOp, ...]) -> SOp:
+    def _joint(self, ops: tuple[Op, ...]) -> Op:
         ops = tuple(dict.fromkeys(ops))
         return ops[0] if len(ops) == 1 else self._joints.setdefault(tuple(map(id, ops)), Joint(ops))
 
     def _place(self) -> None:
         # A map's sources are what its table is indexed by: maps of the same stage are folded into it.
-        self.sources: dict[SOp, tuple[SOp, ...]] = {}
+        self.sources: dict[Op, tuple[Op, ...]] = {}
         groups: dict[Hashable, list[Attend]] = {}
         for op in self.order[2:]:
             late = isinstance(op, Attend) or op in self._delayed
@@ -136,15 +134,15 @@ class Layout:
         self.variables = [op for op in self.order if op in self.kept or not isinstance(op, Map)]
         self.names = self._name_all()
 
-    def folded(self, op: SOp, into: SOp) -> bool:
+    def folded(self, op: Op, into: Op) -> bool:
         """Whether one table computes a map together with the map that reads it."""
         return isinstance(op, Map) and self.stage[op] == self.stage[into]
 
-    def _sources(self, op: SOp) -> tuple[SOp, ...]:
+    def _sources(self, op: Op) -> tuple[Op, ...]:
         groups = (self.sources[each] if self.folded(each, op) else (each,) for each in op.inputs)
         return tuple(dict.fromkeys(source for group in groups for source in group))
 
-    def _kept(self) -> set[SOp]:
+    def _kept(self) -> set[Op]:
         """The operations whose values are wanted after their own layer, or by name."""
         kept = {self.program}
         for op in reversed(self.order):
@@ -155,8 +153,8 @@ class Layout:
                 kept.update(each for each in self.sources.get(op, ()) if self.stage[each] < self.stage[op])
         return kept
 
-    def _name_all(self) -> dict[SOp, str]:
-        names: dict[SOp, str] = {}
+    def _name_all(self) -> dict[Op, str]:
+        names: dict[Op, str] = {}
         taken = {"BoS"}
         for op in sorted(
             self.order, key=lambda op: (op.name is None, isinstance(op, Map) and op not in self.kept)
@@ -170,7 +168,7 @@ class Layout:
             taken.add(name)
         return names
 
-    def spell(self, op: SOp) -> str:
+    def spell(self, op: Op) -> str:
         """An operation as source text, in terms of the program's variables."""
         if isinstance(op, Map):
             text = op.template.format(*map(self._mention, op.inputs))
@@ -182,7 +180,7 @@ class Layout:
             f"selector_width({self.spell_selector(op.selector)})" if isinstance(op, Width) else self.names[op]
         )
 
-    def spell_selector(self, selector: Selector) -> str:
+    def spell_selector(self, selector: Condition) -> str:
         if isinstance(selector, Comparison):
             predicate = _SYMBOLS.get(id(selector.predicate)) or function_name(selector.predicate)
             return f"select({self._mention(selector.keys)}, {self._mention(selector.queries)}, {predicate})"
@@ -194,19 +192,19 @@ class Layout:
         ]
         return f"~{parts[0]}" if selector.symbol == "~" else f" {selector.symbol} ".join(parts)
 
-    def _mention(self, op: SOp) -> str:
+    def _mention(self, op: Op) -> str:
         # Spelling a shared operation at each use would double the text at every level.
         shared = sum(each is op for reader in self.order for each in reader.inputs) > 1
         inline = isinstance(op, Map) and op not in self.kept and not (shared and op.depth > 8)
         return self.spell(op) if inline else self.names[op]
 
-    def definition(self, op: SOp) -> str:
+    def definition(self, op: Op) -> str:
         """Its spelling, without the brackets around an operator."""
         text = self.spell(op)
         bracketed = type(op) is Map and op.template[0] == "(" and text[-1] == ")"
         return text[1:-1] if bracketed else text if op.inputs else ""
 
-    def describe(self, op: SOp) -> str:
+    def describe(self, op: Op) -> str:
         """An operation in an error message."""
         return f"{op.name} = {self.definition(op)}" if op.name and op.inputs else self.spell(op)
 
@@ -220,7 +218,7 @@ class Layout:
         return "\n".join(lines) or self.names[self.program]
 
 
-def _conjuncts(selector: Selector) -> Iterator[Selector]:
+def _conjuncts(selector: Condition) -> Iterator[Condition]:
     if selector.symbol == "&":
         for part in selector.parts:
             yield from _conjuncts(part)
@@ -231,7 +229,7 @@ def _conjuncts(selector: Selector) -> Iterator[Selector]:
         yield selector
 
 
-def _structure(selector: Selector) -> Hashable:
+def _structure(selector: Condition) -> Hashable:
     """Equal for selectors that were written out twice."""
     if isinstance(selector, Comparison):
         return id(selector.keys), id(selector.queries), id(selector.predicate)

@@ -15,8 +15,9 @@ from typing import Any
 import numpy as np
 
 from workbench.errors import InputError
+from workbench.rasp.graph import Aggregate, Attend, Comparison, Map, Op, combine
 from workbench.rasp.interpreter import Evaluation
-from workbench.rasp.language import Aggregate, Attend, Comparison, Map, SOp, combine, indices, tokens
+from workbench.rasp.language import indices, tokens
 from workbench.rasp.layout import Clause, Layout
 from workbench.rasp.values import (
     distinct,
@@ -56,25 +57,29 @@ class Tables:
 
     def __init__(
         self,
-        program: SOp,
+        program: Op,
         vocab: Iterable[Any],
         max_length: int,
         causal: bool,
         folded_cases: int = FOLDED_CASES,
     ) -> None:
-        if not isinstance(program, SOp):
+        if not isinstance(program, Op):
             raise InputError(f"a RASP program is needed, not a {type(program).__name__}")
         if not isinstance(max_length, int | np.integer) or not 1 <= max_length <= MAX_LENGTH:
             raise InputError(
                 f"max_length must be a whole number from 1 to {MAX_LENGTH}, not {max_length!r:.40}"
             )
-        self.layout, self.vocab, self.max_length = Layout(program), vocabulary(vocab), int(max_length)
+        self.layout, self.vocab, self.max_length = (
+            Layout(program, (tokens, indices)),
+            vocabulary(vocab),
+            int(max_length),
+        )
         self.causal, self.folded_cases = causal, folded_cases
-        self.values: dict[SOp, tuple[Any, ...]] = {tokens: self.vocab, indices: tuple(range(max_length))}
-        self.maps: dict[SOp, np.ndarray] = {}
+        self.values: dict[Op, tuple[Any, ...]] = {tokens: self.vocab, indices: tuple(range(max_length))}
+        self.maps: dict[Op, np.ndarray] = {}
         self.selected: dict[Clause, np.ndarray] = {}
-        self.widest: dict[SOp, int] = {}
-        self.means: dict[SOp, tuple[int | float, ...]] = {}
+        self.widest: dict[Op, int] = {}
+        self.means: dict[Op, tuple[int | float, ...]] = {}
         for op in self.layout.order:
             if isinstance(op, Map):
                 self._tabulate(op)
@@ -85,19 +90,19 @@ class Tables:
     def classes(self) -> tuple[Any, ...]:
         return self.values[self.layout.program]
 
-    def refusal(self, op: SOp, reason: str) -> Refused:
+    def refusal(self, op: Op, reason: str) -> Refused:
         return Refused(f"{self.layout.describe(op)} is refused: {reason}")
 
-    def _too_many_values(self, op: SOp) -> Refused:
+    def _too_many_values(self, op: Op) -> Refused:
         return self.refusal(op, f"it can take more than {MAX_VALUES:,} values, which is the limit")
 
-    def _distinct(self, op: SOp, values: Iterable[Any]) -> tuple[Any, ...]:
+    def _distinct(self, op: Op, values: Iterable[Any]) -> tuple[Any, ...]:
         try:
             return distinct(values)
         except TypeError as error:
             raise self.refusal(op, f"its values must be numbers, strings or tuples ({error})") from None
 
-    def _set_values(self, op: SOp, values: Iterable[Any]) -> None:
+    def _set_values(self, op: Op, values: Iterable[Any]) -> None:
         self.values[op] = self._distinct(op, values)
         if len(self.values[op]) > MAX_VALUES:
             raise self._too_many_values(op)
@@ -111,14 +116,14 @@ class Tables:
         texts = (text for n in lengths for text in itertools.product(self.vocab, repeat=n))
         return [Evaluation(text, self.causal) for text in texts]
 
-    def _occurring(self, op: SOp) -> dict[Hashable, Any]:
+    def _occurring(self, op: Op) -> dict[Hashable, Any]:
         found: dict[Hashable, Any] = {}
         for evaluation in self._every_input:
             with suppress(InputError):
                 found |= {identity(value): value for value in evaluation.values(op)}
         return found
 
-    def _cases(self, ops: Iterable[SOp]) -> int:
+    def _cases(self, ops: Iterable[Op]) -> int:
         return math.prod(len(self.values[op]) for op in dict.fromkeys(ops))
 
     def _tabulate(self, op: Map) -> None:
@@ -198,7 +203,7 @@ class Tables:
 
         return combine(clause.condition, compare)
 
-    def _part(self, whole: SOp, part: SOp) -> tuple[Sequence[Any], list[int]]:
+    def _part(self, whole: Op, part: Op) -> tuple[Sequence[Any], list[int]]:
         """A variable's values, and its code within each value of a tuple that holds it."""
         if whole is part:
             return self.values[part], list(range(len(self.values[part])))

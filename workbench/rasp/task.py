@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from workbench.errors import InputError
-from workbench.rasp.batched import Batched, Trace, ideal_pattern
+from workbench.rasp.batched import Batched, BatchValues, ideal_pattern
 from workbench.rasp.brackets import draw_brackets
 from workbench.rasp.language import SOp
 from workbench.rasp.library import BRACKETS, PROGRAMS, library_name
@@ -183,7 +183,7 @@ class Rasp(Task):
         stray = stray if mask is None else stray & mask[:, 1:].bool()
         return scored_only(self.label(sound, mask), ~stray.any(1) & (tokens[:, 0] == bos))
 
-    def trace(self, batch: Batch) -> Trace:
+    def trace(self, batch: Batch) -> BatchValues:
         """Every variable and selector of the program on a batch, without the BoS position."""
         mask = torch.ones_like(batch.tokens, dtype=torch.bool) if batch.mask is None else batch.mask
         return self.evaluator(batch.tokens[:, 1:], mask[:, 1:])

@@ -68,7 +68,8 @@ def _page(out: Path, name: str, text: str) -> Page | str:
     if len(results) != count:
         return RESULTS
     summary = html.unescape(re.sub("</?code>", "`", parts["summary"]))
-    return Page(name, title, summary, body, tables, results)
+    question = html.unescape("".join(re.findall('<p class="question">(.*?)</p>', body)[:1]))
+    return Page(name, title, summary, body, tables, results, question=question)
 
 
 def _text(path: Path) -> str:

@@ -23,9 +23,10 @@ def chapter() -> Chapter:
     universal = experiments.universality(CATALOGUE[name] for name in ("increment", "bb2", "bb3", "bb2x3"))
     beaver, right = trace(_BEAVER, device="cpu"), sizes[sizes.right]
     summary = (
-        f"A one-layer, one-head transformer with {sizes.parameters.max():,} hand-set parameters increments "
-        f"numbers of up to {right.input_length.max():,} bits: only its window grows. A second one runs "
-        f"{claims.ran_exactly(universal).sum()} different machines from descriptions in its prompt."
+        f"With weights set by hand, yes. A one-layer, one-head transformer with {sizes.parameters.max():,} "
+        f"parameters increments numbers of up to {right.input_length.max():,} bits: only its window grows. "
+        f"A second one runs {claims.ran_exactly(universal).sum()} different machines from descriptions in "
+        "its prompt."
     )
     return Chapter(
         "turing",
@@ -33,6 +34,7 @@ def chapter() -> Chapter:
         summary,
         (_chain(beaver), _inside(beaver), _size(sizes), _cost(), _universal(universal)),
         source="Li and Wang, “Constant Bit-size Transformers Are Turing Complete”, NeurIPS 2025",
+        question="Can a transformer of fixed size run a Turing machine on inputs of any length?",
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from workbench.turing.encoding import FREE, Encoding
 from workbench.turing.machine import MOVES, TuringMachine
-from workbench.turing.post import QueueMachine, Rule, Token
+from workbench.turing.post import QueueMachine, QueueRule, Token
 
 _BOTH = (False, True)
 _PHASES = ("start", *MOVES, "seek", "halt", "full")
@@ -62,7 +62,7 @@ class Direct(Encoding):
         return _Fields(symbol, False, self.machine.start, FREE, "start", False)
 
 
-def _steps(machine: TuringMachine) -> Iterator[Rule]:
+def _steps(machine: TuringMachine) -> Iterator[QueueRule]:
     """The machine's table, for each way of arriving at a cell."""
     # Each case is a symbol, what must be seen for it, and whether the next cell must then be free.
     cases: list[tuple[str, dict[str, Any], bool]] = [
@@ -83,10 +83,10 @@ def _steps(machine: TuringMachine) -> Iterator[Rule]:
                     "probing": probing,
                 }
             for arrival in _UNDER_HEAD:
-                yield Rule({"state": [state], **seen, **arrival}, then)
+                yield QueueRule({"state": [state], **seen, **arrival}, then)
 
 
-def _housekeeping(machine: TuringMachine) -> Iterator[Rule]:
+def _housekeeping(machine: TuringMachine) -> Iterator[QueueRule]:
     """Turning the queue in search of the mark, and noticing that the ring is full."""
     entered = {
         move: list(dict.fromkeys(q for _, m, q in machine.rules.values() if m in move))
@@ -95,6 +95,6 @@ def _housekeeping(machine: TuringMachine) -> Iterator[Rule]:
     for room in ({"popped_symbol": [FREE]}, {"popped_symbol": machine.symbols, "probing": [False]}):
         for phases, states, mark in ((["L", "seek"], entered["LS"], False), (["S"], entered["S"], True)):
             when: dict[str, Any] = {"popped_mark": [False], "phase": phases, "state": states, **room}
-            yield Rule(when, {"mark": mark, "phase": "seek", "probing": False})
+            yield QueueRule(when, {"mark": mark, "phase": "seek", "probing": False})
     full = _Fields(FREE, False, machine.start, FREE, "full", False)
-    yield Rule({"probing": [True], "popped_symbol": machine.symbols}, full._asdict())
+    yield QueueRule({"probing": [True], "popped_symbol": machine.symbols}, full._asdict())

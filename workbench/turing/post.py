@@ -12,7 +12,7 @@ Token = tuple[Any, ...]
 
 
 @dataclass(frozen=True)
-class Rule:
+class QueueRule:
     """When each named input has one of the listed values, set these fields of the next token."""
 
     when: Mapping[str, Collection[Any]]
@@ -30,7 +30,7 @@ class QueueMachine:
     cell: Mapping[str, Sequence[Any]]
     """The fields of a cell, with the values that each can take."""
     control: Mapping[str, Sequence[Any]]
-    rules: Sequence[Rule]
+    rules: Sequence[QueueRule]
     prompt_tokens: Sequence[Token]
     """Every token that a prompt may contain."""
     copies: Mapping[str, str] = field(default_factory=dict)

@@ -18,13 +18,13 @@ from typing import Any, NamedTuple
 from workbench.errors import InputError
 from workbench.turing.encoding import FREE, Encoding
 from workbench.turing.machine import MOVES, TuringMachine
-from workbench.turing.post import QueueMachine, Rule, Token
+from workbench.turing.post import QueueMachine, QueueRule, Token
 
 N_SYMBOLS = 8
 _SYMBOLS = tuple(range(N_SYMBOLS))
 
 
-class Cell(NamedTuple):
+class QueueCell(NamedTuple):
     kind: str
     value: Any = FREE
     lit: bool = False
@@ -56,7 +56,7 @@ class Universal(Encoding):
 
     def prompt(self, tape: str, space: int) -> list[Token]:
         ring = [*map(self.machine.symbols.index, tape), *[FREE] * (space + 1 - len(tape))]
-        cells = [Cell("tape", symbol, position == 0) for position, symbol in enumerate(ring)]
+        cells = [QueueCell("tape", symbol, position == 0) for position, symbol in enumerate(ring)]
         return [(cell, _START) for cell in self.description + cells]
 
     def event(self, previous: Token, token: Token) -> str | None:
@@ -89,20 +89,22 @@ class Universal(Encoding):
         return space + self.overhead
 
 
-def _describe(machine: TuringMachine) -> list[Cell]:
+def _describe(machine: TuringMachine) -> list[QueueCell]:
     cells, states = [], machine.states
     for row, state in enumerate(states):
-        cells.append(Cell("row", lit=state == machine.start))
+        cells.append(QueueCell("row", lit=state == machine.start))
         for number, symbol in enumerate(machine.symbols):
             if (state, symbol) in machine.rules:
                 write, move, target = machine.rules[state, symbol]
                 skip = (states.index(target) - row - 1) % len(states)
-                bits = [Cell("bit", skip >> place & 1) for place in range((len(states) - 1).bit_length())]
+                bits = [
+                    QueueCell("bit", skip >> place & 1) for place in range((len(states) - 1).bit_length())
+                ]
                 cells += [
-                    Cell("if", number),
+                    QueueCell("if", number),
                     *bits,
-                    Cell("write", machine.symbols.index(write)),
-                    Cell("move", move),
+                    QueueCell("write", machine.symbols.index(write)),
+                    QueueCell("move", move),
                 ]
     return cells
 
@@ -112,8 +114,10 @@ def interpreter() -> QueueMachine:
     """`_step` as rules. Cells that a control treats alike share one."""
     values: dict[str, Sequence[Any]] = {"tape": (FREE, *_SYMBOLS), "row": [FREE], "bit": (0, 1)}
     values |= {"write": _SYMBOLS, "move": tuple(MOVES)}
-    cells = [Cell(kind, value, lit) for kind in values for value in values[kind] for lit in (False, True)]
-    cells += [Cell("if", symbol) for symbol in _SYMBOLS]
+    cells = [
+        QueueCell(kind, value, lit) for kind in values for value in values[kind] for lit in (False, True)
+    ]
+    cells += [QueueCell("if", symbol) for symbol in _SYMBOLS]
     controls, rules = [_START], []
     for control in controls:  # The list grows as new controls are reached.
         groups = defaultdict(list)
@@ -124,11 +128,11 @@ def interpreter() -> QueueMachine:
                 controls.append(following)
         for (changed, following), popped in groups.items():
             then = {"control": following, **({} if changed is None else {"cell": changed})}
-            rules.append(Rule({"control": [control], "popped_cell": popped}, then))
+            rules.append(QueueRule({"control": [control], "popped_cell": popped}, then))
     return QueueMachine({"cell": cells}, {"control": controls}, rules, [(cell, _START) for cell in cells])
 
 
-def _step(control: Control, cell: Cell) -> tuple[Cell, Control]:
+def _step(control: Control, cell: QueueCell) -> tuple[QueueCell, Control]:
     """The cell to push and the next control."""
     if cell.kind == "tape" and control.job not in ("match", "light"):
         return _on_tape(control, cell)
@@ -154,13 +158,13 @@ def _step(control: Control, cell: Cell) -> tuple[Cell, Control]:
     return cell, control
 
 
-def _on_tape(control: Control, cell: Cell) -> tuple[Cell, Control]:
-    def scan(symbol: Any) -> tuple[Cell, Control]:
-        return Cell("tape", symbol, True), Control("find", 0 if symbol == FREE else symbol)
+def _on_tape(control: Control, cell: QueueCell) -> tuple[QueueCell, Control]:
+    def scan(symbol: Any) -> tuple[QueueCell, Control]:
+        return QueueCell("tape", symbol, True), Control("find", 0 if symbol == FREE else symbol)
 
     match control.job, control.value, cell.lit:
         case "write", symbol, True:
-            return Cell("tape", symbol, True), Control("check" if cell.value == FREE else "fetch")
+            return QueueCell("tape", symbol, True), Control("check" if cell.value == FREE else "fetch")
         case "check", _, False if cell.value == FREE:
             return cell, Control("fetch")
         case "check", _, True:
@@ -173,7 +177,7 @@ def _on_tape(control: Control, cell: Cell) -> tuple[Cell, Control]:
         case "move", "L", True:
             return cell, Control("shift", cell.value)
         case "shift", carried, False:
-            return Cell("tape", carried), Control("shift", cell.value)
+            return QueueCell("tape", carried), Control("shift", cell.value)
         case "shift", carried, True:
             return scan(carried)
     return cell, control

@@ -10,10 +10,10 @@ from probes.circuits.patterns import Attending
 from workbench.automata import Simulation, construct, diagnose, extract, from_table, load
 from workbench.automata.algebra.quotients import abelian_classes
 from workbench.automata.diagnosis import heads, measure
-from workbench.automata.diagnosis.pairs import Pairs, answered_pairs
-from workbench.automata.diagnosis.patching import Spread
-from workbench.automata.diagnosis.tracking import Record
-from workbench.automata.diagnosis.verdict import Part
+from workbench.automata.diagnosis.pairs import InputPairs, answered_pairs
+from workbench.automata.diagnosis.patching import PrefixPatching
+from workbench.automata.diagnosis.tracking import SampledAnswers
+from workbench.automata.diagnosis.verdict import StateDifference
 from workbench.automata.experiments.planted import on_quotient, random_automaton, rotated, side_by_side
 from workbench.errors import InputError
 from workbench.models.conversion import to_upstream
@@ -94,7 +94,7 @@ def test_a_head_that_only_resembles_a_role_is_not_confirmed():
 
 def test_guesses_are_scored_on_sequences_that_they_were_not_fitted_to():
     symbols, truth = np.random.default_rng(0).integers(10, size=(2, 64, 50))
-    record = Record(torch.from_numpy(symbols), truth, truth, np.ones(truth.shape))
+    record = SampledAnswers(torch.from_numpy(symbols), truth, truth, np.ones(truth.shape))
     assert (record.guesses(np.arange(10)) == truth).mean() == pytest.approx(0.1, abs=0.02)
 
 
@@ -195,12 +195,12 @@ def test_a_model_that_misses_only_a_rare_state_tracks_a_quotient():
 
 @pytest.mark.parametrize(("leaping", "borderline"), [(0, False), (13, True), (22, True), (45, False)])
 def test_a_share_of_leaps_near_a_threshold_is_called_borderline(leaping, borderline):
-    pairs = Pairs(torch.zeros(48, 16), torch.zeros(48, 16), 1, np.zeros(2))
+    pairs = InputPairs(torch.zeros(48, 16), torch.zeros(48, 16), 1, np.zeros(2))
     prefixes, spans = np.arange(1, 16), np.tile([[1], [4], [8]], 48)
     spans[1:, :leaping] = 15
-    spread = Spread(pairs, prefixes, prefixes[:, None] >= spans[:, None])
+    spread = PrefixPatching(pairs, prefixes, prefixes[:, None] >= spans[:, None])
     assert spread.leaps == leaping / 48
-    assert Part("all", pairs, None, spread).borderline == borderline
+    assert StateDifference("all", pairs, None, spread).borderline == borderline
 
 
 def test_a_model_of_the_sign_ignores_order_and_is_predicted():

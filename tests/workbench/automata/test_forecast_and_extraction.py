@@ -9,9 +9,9 @@ from probes.intervals import Estimate
 from workbench.automata import Simulation, construct, diagnose, extract, load
 from workbench.automata.algebra.quotients import abelian_classes
 from workbench.automata.diagnosis import measure
+from workbench.automata.diagnosis.error_curve import ErrorCurve
 from workbench.automata.diagnosis.forecast import skewed
 from workbench.automata.diagnosis.pairs import answered_pairs
-from workbench.automata.diagnosis.risk import Risk
 from workbench.automata.experiments.planted import on_quotient
 from workbench.diagnosis.evidence.shifts import status_of
 from workbench.errors import InputError
@@ -109,7 +109,7 @@ def test_the_audit_runs_the_model_on_the_shifts():
 def test_near_misses_show_where_a_model_without_errors_will_fail():
     symbols = np.random.default_rng(0).integers(2, size=(500, 32))
     excess = (2 * symbols - 1).cumsum(1) / np.sqrt(np.arange(1, 33))
-    risk = Risk.fit(symbols, np.where(excess > 2.2, 0.1, 1), blind_error=0.5)
+    risk = ErrorCurve.fit(symbols, np.where(excess > 2.2, 0.1, 1), blind_error=0.5)
     assert risk(np.ones((1, 32), dtype=int))[0, -1] > 0.3
     assert risk(np.zeros((1, 32), dtype=int))[0, -1] < 0.01
 

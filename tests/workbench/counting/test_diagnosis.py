@@ -9,7 +9,7 @@ import torch
 import probes
 import workbench as wb
 from workbench.counting import Counting, construct
-from workbench.counting.diagnosis import Outcome, diagnose, fit_formulas, measure
+from workbench.counting.diagnosis import FormulaRun, diagnose, fit_formulas, measure
 from workbench.counting.diagnosis.drift import ScoreTable
 from workbench.models.kinds import config_for
 
@@ -63,7 +63,7 @@ def test_verifying_runs_the_given_model_on_fresh_sequences(bracket, task):
 def test_faithfulness_is_scored_on_sequences_that_were_not_fitted(task):
     with (
         patch("workbench.counting.diagnosis.fit_formulas", wraps=fit_formulas) as fitting,
-        patch("workbench.counting.diagnosis.Outcome.of", wraps=Outcome.of) as scoring,
+        patch("workbench.counting.diagnosis.FormulaRun.of", wraps=Outcome.of) as scoring,
     ):
         diagnose(construct(task), task)
     tokens = torch.cat([fitting.call_args.args[1].tokens, scoring.call_args.args[2].tokens])

@@ -17,7 +17,7 @@ from workbench.decompiler.algebra import expanded
 from workbench.decompiler.code import Line
 from workbench.decompiler.naming import flow_of
 from workbench.decompiler.opening import rewritten
-from workbench.decompiler.running import Run
+from workbench.decompiler.running import Execution
 from workbench.decompiler.sampling import inputs_for
 from workbench.models.affine import concat
 from workbench.models.builder import Builder
@@ -252,7 +252,7 @@ def test_a_mean_over_the_whole_sequence_can_be_a_key():
     code, frame = rewritten(Subject.of(model, Previous()))
     cases = frame.cases(Subject.of(model, Previous()), Previous().sample(20, device="cpu"))
     flat = expanded(code.changed({"L0H0.S": Line("select", "L0H0")}))
-    flow = flow_of(Run(flat, cases.inputs), "L1H0.S", "L0H0(tokens)", "one")
+    flow = flow_of(Execution(flat, cases.inputs), "L1H0.S", "L0H0(tokens)", "one")
     torch.testing.assert_close(flow[:, 0], 5 * cases.inputs.tokens.flatten().bincount().to(flow) / 6)
 
 

@@ -10,7 +10,7 @@ import workbench as wb
 from workbench.decompiler.algebra import absorbed, expanded
 from workbench.decompiler.cases import logits_of
 from workbench.decompiler.opening import rewritten
-from workbench.decompiler.printing import Listing
+from workbench.decompiler.printing import ProgramText
 from workbench.decompiler.saving import save
 from workbench.subject import Subject
 
@@ -74,7 +74,7 @@ def test_the_rewrite_gives_the_logits(seed, tmp_path):
     for form in (code, absorbed(code), expanded(code), absorbed(expanded(code))):
         ours = logits_of(form, inputs)[inputs.scored]
         torch.testing.assert_close(ours, model(batch.tokens, batch.mask)[scored], atol=1e-4, rtol=0)
-        save(Listing(form, frame, {}), "\n".join(Listing(form, frame, {}).lines()), 7, tmp_path)
+        save(ProgramText(form, frame, {}), "\n".join(ProgramText(form, frame, {}).lines()), 7, tmp_path)
         saved = runpy.run_path(str(tmp_path / "program.py"))["logits"](
             batch.tokens[0, batch.mask[0]].tolist()
         )

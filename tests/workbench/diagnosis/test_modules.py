@@ -241,7 +241,7 @@ def test_a_transformers_layers_heads_and_streams_are_found(name):
     ] * 2
     assert [label for label, _ in anatomy.streams] == ["embedding", "after L0", "after L1"]
     assert not anatomy.recurrent
-    for site in anatomy.carriers:
+    for site in anatomy.state_sites:
         assert patched_gives_the_source(subject, [site], None)
     assert not patched_gives_the_source(subject, anatomy.layers[1].parts["MLP"], None)
 
@@ -252,7 +252,7 @@ def test_all_that_a_recurrence_carries_is_found(name):
     subject = Subject.of(made(make), Simulation("C3", 4))
     assert subject.anatomy.recurrent
     assert len(subject.anatomy.layers) == layers
-    assert patched_gives_the_source(subject, subject.anatomy.carriers, [1])
+    assert patched_gives_the_source(subject, subject.anatomy.state_sites, [1])
 
 
 def test_a_branch_that_mixes_positions_is_not_called_an_mlp():
@@ -357,7 +357,7 @@ def test_the_side_of_the_padding_changes_no_evidence(make):
 def test_streams_can_be_named(lstm):
     subject = Subject.of(wb.adapt(lstm, streams=["rnn:state0"]), C3)
     assert subject.anatomy.recurrent
-    assert patched_gives_the_source(subject, subject.anatomy.carriers, [1])
+    assert patched_gives_the_source(subject, subject.anatomy.state_sites, [1])
     with pytest.raises(wb.InputError, match="did you mean 'rnn'"):
         wb.adapt(lstm, streams=["rn"])
 

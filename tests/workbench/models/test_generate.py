@@ -4,7 +4,7 @@ import torch
 from workbench.devices import resolve_device
 from workbench.errors import InputError
 from workbench.models.config import TransformerConfig
-from workbench.models.generate import GENERATE, Decoder, generate, stream, with_window
+from workbench.models.generate import GENERATE, PiecewiseReader, generate, stream, with_window
 
 
 def random_model(**settings):
@@ -37,7 +37,7 @@ CASES = [
 def test_logits_match_the_forward_pass_however_the_sequence_is_cut(settings):
     model, cuts = random_model(**settings), [2, *[1] * 17, 3, *[1] * 9, 140, 1]
     tokens = random_tokens(3, sum(cuts))
-    decoder = Decoder(model)
+    decoder = PiecewiseReader(model)
     logits = torch.stack([decoder.read(piece) for piece in tokens.split(cuts, 1)], 1)
     torch.testing.assert_close(logits, model(tokens)[:, torch.tensor(cuts).cumsum(0) - 1])
 
@@ -69,7 +69,7 @@ def test_a_window_argument_is_the_model_built_with_that_window():
 
 def test_a_hook_acts_from_when_it_is_added_until_it_is_removed():
     model, tokens = random_model(positions="alibi"), random_tokens(2, 30)
-    decoder, site = Decoder(model, window=4), "blocks.0.hook_attn_out"
+    decoder, site = PiecewiseReader(model, window=4), "blocks.0.hook_attn_out"
     logits = []
     for position, token in enumerate(tokens.split(1, 1)):
         with model.hooks([(site, lambda x, hook: x * 0)] if position in (13, 14) else []):

@@ -11,7 +11,7 @@ import torch
 import probes
 from workbench import turing
 from workbench.errors import InputError
-from workbench.models.generate import Decoder
+from workbench.models.generate import PiecewiseReader
 from workbench.turing import experiments
 from workbench.turing.direct import Direct
 from workbench.turing.encoding import Reader
@@ -162,7 +162,7 @@ def test_softmax_is_exact_within_the_guarantee_and_fails_beyond_it():
 
 def test_incremental_logits_are_those_of_the_ordinary_forward_pass():
     model, tokens = turing.construct(BB4, 16), turing.trace(BB4, space=16, stage="queue").tokens[None]
-    decoder, whole = Decoder(model), model(tokens)[0, 15:-1]
+    decoder, whole = PiecewiseReader(model), model(tokens)[0, 15:-1]
     pieces = model.to_tokens(tokens[:, :-1]).split([16, *[1] * (len(whole) - 1)], 1)
     assert torch.equal(torch.cat([decoder.read(piece) for piece in pieces]), whole)
     assert torch.equal(whole.argmax(-1).cpu(), tokens[0, 16:])

@@ -127,7 +127,7 @@ class Algebra:
         """The Cayley table as a picture."""
         from workbench.automata.drawings.cayley import cayley_figure
 
-        return cayley_figure(self)
+        return cayley_figure(self.automaton.name, self.cayley_table(), self.semigroup.cayley_table())
 
     def __repr__(self) -> str:
         return "\n".join(f"{heading:<10} {fact}" for heading, fact in self.facts().items())

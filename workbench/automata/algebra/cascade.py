@@ -133,12 +133,12 @@ class Cascade:
         """Draw the levels."""
         from workbench.automata.drawings.levels import cascade_scene
 
-        return cascade_scene(self).figure()
+        return cascade_scene(self.automaton.name, self.size, self.levels, self.table).figure()
 
     def _repr_svg_(self) -> str:
         from workbench.automata.drawings.levels import cascade_scene
 
-        return cascade_scene(self).svg()
+        return cascade_scene(self.automaton.name, self.size, self.levels, self.table).svg()
 
     def __repr__(self) -> str:
         return f"Cascade({self.automaton.name!r}: {' → '.join(map(repr, self.levels))})"

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
-from plotly.subplots import make_subplots
 from torch import nn
 
 from probes import theme
@@ -15,7 +14,7 @@ from workbench.automata.chapter.recorded import QUESTIONS, recorded
 from workbench.automata.diagnosis import Diagnosis, examine
 from workbench.automata.diagnosis.examination import audit
 from workbench.automata.diagnosis.extraction import extract
-from workbench.automata.diagnosis.figures import CAPTIONS, LEGEND_BELOW, MECHANISM_COLOURS, SHARE_AXIS
+from workbench.automata.diagnosis.figures import CAPTIONS, LEGEND_BELOW, MECHANISM_COLOURS
 from workbench.automata.experiments.calibration import read_calibration
 from workbench.automata.task import Simulation
 from workbench.errors import InputError
@@ -27,8 +26,13 @@ SHIPPED = (
     "parity-100", "grid9-100", "flipflop-100", "d8-32", "a5-16", "s3-stuck",
     "parity-gru", "parity-scratchpad",
 )  # fmt: skip
+_EXAMPLES = {
+    "a5-16": ("prefixes", "has 4 layers, and composes 16 permutations from the group A5"),
+    "parity-100": ("prefixes", "has 2 layers, and gives the parity of 100 bits"),
+    "parity-gru": ("middle", "is a recurrent network for parity"),
+    "s3-stuck": ("accuracy", "has 1 layer, too few to compose permutations of three items"),
+}
 _SHOWN = [
-    ("s3-stuck", "accuracy"),
     ("d8-32", "probes"),
     ("parity-100", "heads"),
     ("parity-100", "forecast"),
@@ -48,7 +52,7 @@ class _Shipped(NamedTuple):
 def _shipped(name: str) -> _Shipped:
     run = load_run(name, Simulation)
     subject: Subject[Simulation] = Subject.of(run.model, run.task, effort=_EFFORT)
-    found = examine(subject, with_shifts=name in dict(_SHOWN))
+    found = examine(subject, with_shifts=name == "parity-100")
     return _Shipped(subject, found, run.record.model["n_layers"], run.record.accuracy)
 
 
@@ -62,38 +66,44 @@ def _shipped_audit(name: str) -> dict[str, object]:
     )
 
 
+def examples_section() -> Section:
+    items: list[str | Figure] = [
+        "An automaton reads symbols and moves between states, and the model must name the state after each "
+        "symbol. For parity, `1 0 1 1` has the answers 1, 1, 0, 1. Here are four trained models, and the "
+        "four algorithms that we find. Each starts with the name that the diagnosis gives it."
+    ]
+    for name, (view, what) in _EXAMPLES.items():
+        found = _shipped(name).found
+        items += [f"`{name}` {what}. It is `{found.mechanism}`: {found.reason}.", _figure(found, view, name)]
+    return Section("Which algorithm did each model learn?", tuple(items))
+
+
 def diagnosis_section() -> Section:
     known, command = read_calibration()
-    found = {name: _shipped(name).found for name in SHIPPED}
-    spans = pd.concat(
-        [d.parts.assign(run=name) for name, d in found.items() if d.parts["leaps"].notna().any()]
-    )
     return Section(
-        "Which shortcut did it learn?",
+        "Can the diagnosis be trusted?",
         (
-            "Take two inputs that differ only in their first symbols, and follow the difference through "
-            "the network by patching. If one layer carries it across most of the input, the shortcut is "
-            "`flat`. If its reach grows with depth, it is a `scan`. If a single middle position decides "
-            "all later answers, the model is `sequential`. Before that, its errors show whether it tracks "
-            "only a `quotient` of the state.",
+            "We test it on models whose algorithm is known, because we set their weights. Beside the four "
+            "names above, `mixed` means that parts of the state use different algorithms, and `undetermined` "
+            "that the evidence names none.",
             claims.diagnosis_is_right(known),
             Figure(
                 "calibration",
                 _confusion(known),
                 known,
-                "Constructions with their residual stream rotated at random, alone, side by side or on a "
-                "quotient; trained GRUs; and untrained models, for which undetermined is right.",
+                "Right names lie on the diagonal. The models are constructions with their residual stream "
+                "rotated at random, alone, side by side or on a quotient; trained GRUs; and untrained "
+                "models, for which undetermined is right.",
                 command,
             ),
             Table(
                 "shipped-diagnoses",
                 pd.DataFrame(map(_row, SHIPPED)),
-                "The shipped models. L* learns an automaton from a model's answers to short inputs, and "
+                "The shipped models. L* is an algorithm that learns an automaton from a model's answers, and "
                 "agreement is the share of its answers at full length that this gives too. The last column "
                 "is the length of the shortest input on which it or a search found a wrong one.",
             ),
-            Figure("spans", _spans(spans), spans.drop(columns="evidence"), CAPTIONS["prefixes"]),
-            *(_figure(found[name], view, name) for name, view in _SHOWN),
+            *(_figure(_shipped(name).found, view, name) for name, view in _SHOWN),
         ),
     )
 
@@ -120,11 +130,11 @@ def forecast_section() -> Section:
                 "forecast-audit",
                 _forecasts(runs, error, unchanged),
                 runs,
-                "Every transformer of the sweeps below, and every shipped one but `a5-16`, that reached "
-                f"{_LEARNED:.0%} and is not sequential. A point is the mean over shifts that give one "
-                "symbol a probability of 0.05, 0.25, 0.75 or 0.95. The errors in the title are taken shift "
-                "by shift. None of these runs was used to design the forecast. The shipped runs' points "
-                "were computed for this report.",
+                "Points near the dashed line are good forecasts. They are every transformer of the sweeps "
+                f"below, and every shipped one but `a5-16`, that reached {_LEARNED:.0%} and is not "
+                "sequential. A point is the mean over shifts that give one symbol a probability of 0.05, "
+                "0.25, 0.75 or 0.95. The errors in the title are taken shift by shift. None of these runs "
+                "was used to design the forecast. The shipped runs' points were computed for this report.",
                 " && ".join(str(sweep.command) for sweep, _ in sweeps.values()),
             ),
         ),
@@ -134,7 +144,7 @@ def forecast_section() -> Section:
 def run_sections(model: nn.Module, task: Simulation, found: Diagnosis) -> tuple[Section, ...]:
     """All the evidence on one run."""
     figures = [_figure(found, view) for view in found.views()]
-    sections = [Section("Diagnosis", (Listing(str(found)), *figures))]
+    sections = [Section("Diagnosis", (*figures[:1], Listing(str(found)), *figures[1:]))]
     try:
         extracted = extract(model, task)
     except InputError as error:
@@ -191,30 +201,3 @@ def _confusion(known: pd.DataFrame) -> go.Figure:
     figure = go.Figure(heatmap).update_yaxes(autorange="reversed", showgrid=False)
     title = f"{np.trace(counts)} of {len(known)} models of known mechanism are named rightly"
     return theme.style(figure, title, "diagnosis", "known mechanism")
-
-
-def _spans(parts: pd.DataFrame) -> go.Figure:
-    windows = parts.groupby("run", sort=False)["window"].max()
-    names, titles = windows.index, [f"{name}<br>window {window}" for name, window in windows.items()]
-    figure = make_subplots(1, len(names), subplot_titles=titles, shared_yaxes=True, horizontal_spacing=0.02)
-    for column, name in enumerate(names, 1):
-        rows = parts[parts["run"] == name]
-        doubling = np.minimum(2.0 ** np.arange(len(rows["spans"].iloc[0])) / windows[name], 1)
-        lines = [("an exact scan", doubling, {"dash": "dash", "color": theme.GREY, "width": 1.2})]
-        lines += [
-            (p.mechanism, np.divide(p.spans, p.window), {"color": MECHANISM_COLOURS[p.mechanism]})
-            for p in rows.itertuples()
-        ]
-        for label, shares, line in lines:
-            new = all(trace.name != label for trace in figure.data)
-            figure.add_scatter(
-                y=shares, name=label, legendgroup=label, showlegend=new, line=line, row=1, col=column
-            )
-    figure.update_xaxes(dtick=1).update_yaxes(**SHARE_AXIS).update_layout(legend=LEGEND_BELOW)
-    leaping = parts.groupby("run")["mechanism"].agg(lambda means: "flat" in set(means)).sum()
-    title = (
-        f"In {leaping} of {len(names)} trained transformers, one layer carries a difference across "
-        "most of the window"
-    )
-    figure.update_annotations(font_size=13)
-    return theme.style(figure, title, "layers passed", "shortest restoring prefix / window")

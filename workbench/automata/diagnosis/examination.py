@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from itertools import product
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -11,18 +12,20 @@ from torch import nn
 from workbench.automata.algebra.quotients import abelian_classes
 from workbench.automata.diagnosis import in_symbols
 from workbench.automata.diagnosis.extrapolation import Extrapolation
-from workbench.automata.diagnosis.forecast import Forecast, skewed
+from workbench.automata.diagnosis.forecast import ShiftForecast, skewed
 from workbench.automata.diagnosis.heads import head_roles
 from workbench.automata.diagnosis.in_symbols import Simulator
 from workbench.automata.diagnosis.readouts import probe_table, shuffling
 from workbench.automata.diagnosis.result import Diagnosis
-from workbench.automata.diagnosis.tracking import Classes, Record, accuracy_by_position, spell_classes
-from workbench.automata.diagnosis.verdict import Part, Verdict, decide
+from workbench.automata.diagnosis.tracking import Classes, SampledAnswers, accuracy_by_position, spell_classes
+from workbench.automata.diagnosis.verdict import StateDifference, Verdict, decide
 from workbench.automata.task import Simulation
 from workbench.failures.survey import Survey
 from workbench.subject import Subject
 
 _SWEEP_EFFORT = 0.5
+_FIRST_NAMES = {"should": itemgetter("expected"), "do": itemgetter("followed")}
+"""Two columns under the names that the first release gave them."""
 
 
 def diagnose(model: nn.Module, task: Simulation, *, seed: int = 0, effort: float = 1.0) -> Diagnosis:
@@ -35,12 +38,12 @@ def diagnose(model: nn.Module, task: Simulation, *, seed: int = 0, effort: float
 
 def examine(subject: Subject, with_shifts: bool = True) -> Diagnosis:
     subject = in_symbols.checked(subject)
-    task, record = subject.task, Record.of(subject)
+    task, record = subject.task, SampledAnswers.of(subject)
     verdict = decide(subject, record)
     of_states = _views(task, verdict)
     of_answers = of_states if task.is_direct else {"label": np.arange(task.n_classes)}
     probed = of_states if task.is_direct else {"label": np.array(task.classes), **of_states}
-    middles = [part.middle.assign(part=part.name) for part in verdict.parts]
+    middles = [part.middle.assign(part=part.name, **_FIRST_NAMES) for part in verdict.parts]
     survey = Survey.of(subject) if with_shifts else Survey({}, {}, {})
     return Diagnosis(
         mechanism=verdict.mechanism,
@@ -54,20 +57,20 @@ def examine(subject: Subject, with_shifts: bool = True) -> Diagnosis:
         probes=probe_table(subject, probed),
         shuffling=shuffling(subject, of_answers),
         heads=head_roles(subject),
-        forecast=Forecast.of(subject, Extrapolation.of(subject, record, verdict.mechanism), survey),
+        forecast=ShiftForecast.of(subject, Extrapolation.of(subject, record, verdict.mechanism), survey),
         subject=subject,
     )
 
 
 def mechanism(subject: Subject) -> str:
     subject = in_symbols.checked(subject)
-    return decide(subject, Record.of(subject)).mechanism
+    return decide(subject, SampledAnswers.of(subject)).mechanism
 
 
 def measure(model: nn.Module, task: Simulation) -> dict[str, Any]:
     """A sweep's columns: the mechanism, its spans by layer, and the audit of its forecast."""
     subject = in_symbols.checked(Subject.of(model, task, effort=_SWEEP_EFFORT))
-    record = Record.of(subject)
+    record = SampledAnswers.of(subject)
     verdict = decide(subject, record)
     spans = [" ".join(map(str, part.spread.typical_spans)) for part in verdict.parts if part.spread]
     forecast = Extrapolation.of(subject, record, verdict.mechanism)
@@ -102,7 +105,7 @@ def _views(task: Simulation, verdict: Verdict) -> dict[str, Classes]:
     return views
 
 
-def _parts_table(task: Simulation, parts: list[Part]) -> pd.DataFrame:
+def _parts_table(task: Simulation, parts: list[StateDifference]) -> pd.DataFrame:
     rows = [
         (p.name, p.mechanism, p.pairs.window, len(p.pairs.base), p.follows)
         + ((p.spread.leaps, p.spread.typical_spans) if p.spread else (np.nan, None))
@@ -113,7 +116,7 @@ def _parts_table(task: Simulation, parts: list[Part]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=columns)
 
 
-def _prefix_table(parts: list[Part]) -> pd.DataFrame:
+def _prefix_table(parts: list[StateDifference]) -> pd.DataFrame:
     rows = [
         (part.name, depth, prefix, spread.restored[depth, step].mean())
         for part in parts

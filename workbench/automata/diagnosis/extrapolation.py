@@ -7,9 +7,9 @@ from typing import TypeGuard
 import numpy as np
 import torch
 
+from workbench.automata.diagnosis.error_curve import ErrorCurve
 from workbench.automata.diagnosis.in_symbols import Simulator
-from workbench.automata.diagnosis.risk import Risk
-from workbench.automata.diagnosis.tracking import Record
+from workbench.automata.diagnosis.tracking import SampledAnswers
 from workbench.automata.sampling import draw_runs
 from workbench.automata.task import Simulation
 from workbench.task import Task
@@ -42,16 +42,16 @@ class Extrapolation:
     """Errors seen on the training distribution, extended to others."""
 
     task: Simulation
-    risk: Risk
+    risk: ErrorCurve
     beyond: float | None
     """The chance of an error past the task's length; None if the model carries on as before."""
 
     @classmethod
-    def of(cls, subject: Simulator, record: Record, mechanism: str) -> "Extrapolation":
+    def of(cls, subject: Simulator, record: SampledAnswers, mechanism: str) -> "Extrapolation":
         task = subject.task
         guesses = record.guesses(np.arange(task.n_classes))
         blind = 1 - float((guesses == record.truth)[:, task.length // 2 :].mean())
-        risk = Risk.fit(record.symbols.numpy(), record.margins, blind)
+        risk = ErrorCurve.fit(record.symbols.numpy(), record.margins, blind)
         return cls(task, risk, None if _holds_at_any_length(subject, mechanism) else blind)
 
     def covers(self, task: Task) -> TypeGuard[Simulation]:

@@ -1,16 +1,13 @@
 """The figures of a diagnosis."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import numpy as np
+import pandas as pd
 import plotly.graph_objects as go
 from plotly.subplots import make_subplots
 
 from probes import theme
-
-if TYPE_CHECKING:
-    from workbench.automata.diagnosis.result import Diagnosis
 
 MECHANISM_COLOURS = {
     "flat": theme.BLUE,
@@ -23,22 +20,26 @@ MECHANISM_COLOURS = {
 LEGEND_BELOW = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom"}
 SHARE_AXIS = {"tickformat": ".0%", "range": [-0.02, 1.04]}
 _SPREADS = {
-    "flat": "One layer carries a difference across most of the window",
-    "scan": "The span that holds a difference grows with depth",
-    "mixed": "Parts of the state travel by different means",
-    "sequential": "No layer carries a difference across most of the window",
+    "flat": "One layer carries the first symbols to the end, as in a constant-depth shortcut",
+    "scan": "The first symbols reach further with each layer, as in a parallel scan",
+    "mixed": "Parts of the state are computed by different algorithms",
+    "sequential": "The first symbols advance a few positions a layer, step by step",
 }
 CAPTIONS = {
-    "prefixes": "Two inputs differ only in their opening. The stream at a prefix of positions is copied "
-    "from one into the other, and the line is the shortest prefix that brings the last answer with it. "
-    "The window is the length of these inputs, which may be less than the task's.",
-    "middle": "One position is copied, at every layer, from an input with the same symbol there but "
-    "another state.",
-    "accuracy": "Dotted lines are the best guess from the position and the latest symbol alone.",
+    "prefixes": "We take two inputs that differ only in their first symbols, and patch the start of one's "
+    "residual stream into the other. The solid line is how many positions must be patched, after each layer, "
+    "to change the last answer: how far those symbols have reached. Compare its shape with the grey lines. A "
+    "shortcut jumps, at any one layer, while a scan climbs over several.",
+    "middle": "We patch one middle position, at every layer, from an input with the same symbol there but "
+    "another state. If the model carries its state step by step, all later answers follow the patch. A "
+    "shortcut reads the earlier symbols again, and ignores it.",
+    "accuracy": "Solid lines are the model's accuracy, and dotted ones the best guess from the position and "
+    "the latest symbol. Where a solid line sinks to its dotted one, the model has lost track.",
     "probes": "Ridge probes, scored on held-out sequences. White is the better of the untrained copy's "
     "score and the majority class, and dark blue is perfect. The CSV has any label past the sixth.",
-    "heads": "A head's role is the ideal pattern nearest to its own. The role is confirmed if ablating the "
-    "head hurts, and that pattern can stand in for it. A counter's ideal keeps the head's own weight on "
+    "heads": "Red is the accuracy without the head, and blue that with an ideal pattern in place of its own. "
+    "A head's role is the ideal pattern nearest to its own. It is confirmed if red is low and "
+    "blue is high. A counter's ideal keeps the head's own weight on "
     "each symbol. A head near no ideal, or one that does not matter, has no blue bar.",
     "forecast": "Bars are measured. Each forecast was made from the training distribution alone: from errors "
     "and near misses for other probabilities, and by a rule for the mechanism for longer inputs.",
@@ -46,39 +47,44 @@ CAPTIONS = {
 _MOST_PANELS = 6
 
 
-def prefixes(diagnosis: "Diagnosis") -> go.Figure:
-    figure, traced = go.Figure(), diagnosis.parts.dropna(subset="leaps")
+def prefixes(parts: pd.DataFrame, mechanism: str) -> go.Figure:
+    figure, traced = go.Figure(), parts.dropna(subset="leaps")
+    depths, end = np.arange(len(traced["spans"].iloc[0]), dtype=float), traced["window"].max()
+    ideals = {
+        "a constant-depth shortcut": (np.where(depths > 0, end, 1), "dot"),
+        "an exact parallel scan": (2**depths, "dash"),
+        "one step a layer": (depths + 1, "dashdot"),
+    }
+    for name, (reach, dash) in ideals.items():
+        line = {"dash": dash, "color": theme.GREY, "width": 1.5}
+        figure.add_scatter(y=np.minimum(reach, end), name=name, mode="lines", line=line, legendrank=2000)
     for part, colour in zip(traced.itertuples(), theme.PALETTE, strict=False):
-        figure.add_scatter(y=part.spans, name=theme.text(part.part), line_color=colour, mode="lines+markers")
-    doubling = np.minimum(2 ** np.arange(len(traced["spans"].iloc[0]), dtype=float), traced["window"].max())
-    figure.add_scatter(
-        y=doubling, name="an exact scan", mode="lines", line={"dash": "dash", "color": theme.GREY}
-    )
+        name = "this model" if len(traced) == 1 else theme.text(part.part)
+        figure.add_scatter(y=part.spans, name=name, line={"color": colour, "width": 3}, mode="lines+markers")
     figure.update_xaxes(dtick=1).update_yaxes(rangemode="tozero").update_layout(legend=LEGEND_BELOW)
-    title = _SPREADS.get(
-        diagnosis.mechanism, "Prefix patching does not tell a scan from a flat shortcut here"
-    )
-    return theme.style(figure, title, "layers passed", "shortest restoring prefix (median)")
+    title = _SPREADS.get(mechanism, "Patching does not tell a scan from a constant-depth shortcut here")
+    return theme.style(figure, title, "layers passed", "position reached (median)")
 
 
-def middle(diagnosis: "Diagnosis") -> go.Figure:
-    table, figure = diagnosis.middle_patching, go.Figure()
+def middle(table: pd.DataFrame) -> go.Figure:
+    figure = go.Figure()
     for (part, rows), colour in zip(table.groupby("part", sort=False), theme.PALETTE, strict=False):
         for (patched, later), dash in zip(rows.groupby("patched"), ("solid", "dot"), strict=True):
             name, line = f"{theme.text(part)}, patched at {patched}", {"color": colour, "dash": dash}
-            figure.add_scatter(x=later["position"], y=later["do"] / later["should"], name=name, line=line)
+            figure.add_scatter(
+                x=later["position"], y=later["followed"] / later["expected"], name=name, line=line
+            )
     figure.update_yaxes(**SHARE_AXIS).update_layout(legend=LEGEND_BELOW, showlegend=True)
-    share = table["do"].sum() / table["should"].sum()
+    share = table["followed"].sum() / table["expected"].sum()
     title = f"Patching one middle position decides {share:.0%} of later answers"
-    theme.reference_line(figure, 0, "no patch")
+    theme.reference_line(figure, 0, "a shortcut")
+    theme.reference_line(figure.update_yaxes(range=[-0.02, 1.1]), 1, "step by step")
     return theme.style(figure, title, "position", "answers that follow the patch")
 
 
-def accuracy(diagnosis: "Diagnosis") -> go.Figure:
+def accuracy(table: pd.DataFrame) -> go.Figure:
     figure, ends = go.Figure(), []
-    for (view, rows), colour in zip(
-        diagnosis.by_position.groupby("view", sort=False), theme.PALETTE, strict=False
-    ):
+    for (view, rows), colour in zip(table.groupby("view", sort=False), theme.PALETTE, strict=False):
         figure.add_scatter(x=rows["position"], y=rows["accuracy"], name=view, line_color=colour, mode="lines")
         line = {"dash": "dot", "color": colour, "width": 1.2}
         figure.add_scatter(
@@ -90,8 +96,7 @@ def accuracy(diagnosis: "Diagnosis") -> go.Figure:
     return theme.style(figure, title, "position", "accuracy")
 
 
-def probes(diagnosis: "Diagnosis") -> go.Figure:
-    table = diagnosis.probes
+def probes(table: pd.DataFrame) -> go.Figure:
     labels = list(table["label"].unique())[:_MOST_PANELS]
     columns = 2 if len(labels) == 4 else min(3, len(labels))
     rows = -(-len(labels) // columns)
@@ -118,8 +123,8 @@ def probes(diagnosis: "Diagnosis") -> go.Figure:
     return theme.style(figure, title, "position", "layers passed", height=160 + 210 * rows)
 
 
-def heads(diagnosis: "Diagnosis") -> go.Figure:
-    table, figure = diagnosis.heads, go.Figure()
+def heads(table: pd.DataFrame) -> go.Figure:
+    figure = go.Figure()
     roles = table["role"].replace(["dispensable", "other"], "")
     names = [
         "<br>".join([f"L{h.layer}H{h.head}", *role.split(" ", 1)])
@@ -137,6 +142,6 @@ def heads(diagnosis: "Diagnosis") -> go.Figure:
     )
 
 
-VIEWS: dict[str, Callable[["Diagnosis"], go.Figure]] = {
-    draw.__name__: draw for draw in (prefixes, middle, accuracy, probes, heads)
+VIEWS: dict[str, Callable[[pd.DataFrame], go.Figure]] = {
+    draw.__name__: draw for draw in (middle, accuracy, probes, heads)
 }

@@ -13,9 +13,9 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from probes import Result
+from workbench.automata.diagnosis.error_curve import ErrorCurve
 from workbench.automata.diagnosis.extrapolation import Extrapolation
 from workbench.automata.diagnosis.in_symbols import Simulator
-from workbench.automata.diagnosis.risk import Risk
 from workbench.automata.task import Simulation
 from workbench.diagnosis.evidence.shifts import Shifts
 from workbench.diagnosis.guessing import commonest
@@ -40,7 +40,7 @@ def skewed(task: Simulation) -> dict[str, Simulation]:
 
 
 @dataclass(frozen=True, eq=False)
-class Forecast(Result):
+class ShiftForecast(Result):
     """It holds the model's answers on the task's shifts, and no model. `shifts` tests the `extrapolation`."""
 
     task: Simulation = field(repr=False)
@@ -50,7 +50,7 @@ class Forecast(Result):
     longest: float = field(repr=False)
 
     @classmethod
-    def of(cls, subject: Simulator, extrapolation: Extrapolation, survey: Survey) -> "Forecast":
+    def of(cls, subject: Simulator, extrapolation: Extrapolation, survey: Survey) -> "ShiftForecast":
         task = subject.task
         # A subclass's own shifts may change the right answers.
         alike = [x for x in survey.trials.values() if extrapolation.covers(x.task)]
@@ -107,7 +107,7 @@ class Forecast(Result):
         return answers.scatter(1, real_first, answers).where(real, UNSCORED)
 
     @property
-    def risk(self) -> Risk:
+    def risk(self) -> ErrorCurve:
         return self.extrapolation.risk
 
     @property

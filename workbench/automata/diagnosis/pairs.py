@@ -21,7 +21,7 @@ Openings = Int[np.ndarray, "pair 2 opening"]
 
 
 @dataclass(frozen=True, eq=False)
-class Pairs:
+class InputPairs:
     """One kind of difference: `untouched` is the finest quotient on which the two openings act alike."""
 
     base: Sequences
@@ -34,7 +34,7 @@ class Pairs:
         return self.base.shape[1]
 
 
-def answered_pairs(subject: Simulator) -> list[Pairs]:
+def answered_pairs(subject: Simulator) -> list[InputPairs]:
     """For each kind of difference, pairs that the model answers rightly, in the longest window that has some.
 
     Windows are powers of two, where a scan's spans double cleanly.
@@ -50,11 +50,11 @@ def answered_pairs(subject: Simulator) -> list[Pairs]:
         opening = openings.shape[-1]
         for window, repeating in product([w for w in windows if w >= 4 * opening], styles):
             # Each pair is later patched at a dozen places in each layer.
-            cost = window * (6 * len(subject.anatomy.carriers) + 12) * min(len(kinds), MOST_KINDS)
+            cost = window * (6 * len(subject.anatomy.state_sites) + 12) * min(len(kinds), MOST_KINDS)
             wanted = in_symbols.rows(subject, 0.3, cost, least=FEWEST_PAIRS, most=96)
             both = _answered(subject, _continued(subject, openings, window, repeating, random)[: 2 * wanted])
             if len(both) >= max(FEWEST_PAIRS, wanted / 2):
-                found.append(Pairs(both[:wanted, 0], both[:wanted, 1], opening, untouched))
+                found.append(InputPairs(both[:wanted, 0], both[:wanted, 1], opening, untouched))
                 break
         if len(found) == MOST_KINDS:
             break

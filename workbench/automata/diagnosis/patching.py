@@ -11,7 +11,7 @@ import probes
 from probes.hooks.running import Feed, evaluating, forward, logits_of
 from workbench.automata.diagnosis import in_symbols
 from workbench.automata.diagnosis.in_symbols import Simulator
-from workbench.automata.diagnosis.pairs import FEWEST_PAIRS, Pairs
+from workbench.automata.diagnosis.pairs import FEWEST_PAIRS, InputPairs
 from workbench.models.generate import GENERATE
 
 LEAP = 0.8
@@ -19,10 +19,10 @@ LEAP = 0.8
 
 
 @dataclass(frozen=True, eq=False)
-class Spread:
+class PrefixPatching:
     """Whether patching each prefix, at the input of each layer, gives each pair the source's last answer."""
 
-    pairs: Pairs
+    pairs: InputPairs
     prefixes: Int[np.ndarray, " prefix"]
     restored: Bool[np.ndarray, "layer prefix pair"]
 
@@ -45,7 +45,7 @@ class Spread:
         return float((np.diff(spans, axis=0).max(0) >= LEAP * (self.pairs.window - spans[0])).mean())
 
 
-def prefix_patching(subject: Simulator, pairs: Pairs) -> Spread | None:
+def prefix_patching(subject: Simulator, pairs: InputPairs) -> PrefixPatching | None:
     """Li, Guo and Andreas (2025). None where a recurrence or a scratchpad carries the state, not depth."""
     if subject.anatomy.recurrent:
         return None
@@ -56,7 +56,7 @@ def prefix_patching(subject: Simulator, pairs: Pairs) -> Spread | None:
     )
     wanted = in_symbols.truth(subject, pairs.source)[:, -1].to(subject.device)
     if subject.task.scratchpad:
-        # Both read one scratchpad, so that they differ in their openings alone.
+        # Both read one scratchpad, so that they differ in their first symbols alone.
         source[:, subject.offset + 1 :: 2] = base[:, subject.offset + 1 :: 2]
         with evaluating(model):
             usable = logits_of(forward(model, Feed.of(source)))[:, -1].argmax(-1) == wanted
@@ -65,13 +65,13 @@ def prefix_patching(subject: Simulator, pairs: Pairs) -> Spread | None:
         base, source, wanted = base[usable], source[usable], wanted[usable]
     prefixes = np.unique(np.clip([1, 2, 3, 4, *np.arange(1, 8) * window // 8], 1, window - 1))
     swept = probes.patch_sweep(
-        model, base, source, subject.anatomy.carriers, by="prefix",
+        model, base, source, subject.anatomy.state_sites, by="prefix",
         positions=(subject.offset + stride * prefixes - 1).tolist(), metric="accuracy", targets=wanted,
     )  # fmt: skip
-    return Spread(pairs, prefixes, swept.patched.float().numpy() > 0.5)
+    return PrefixPatching(pairs, prefixes, swept.patched.float().numpy() > 0.5)
 
 
-def middle_patching(subject: Simulator, pairs: Pairs) -> pd.DataFrame:
+def middle_patching(subject: Simulator, pairs: InputPairs) -> pd.DataFrame:
     """After one patched position: on how many pairs each later answer should change, and on how many it does.
 
     Base and source have the same symbol there, so the position must hold the state to change anything.
@@ -80,17 +80,17 @@ def middle_patching(subject: Simulator, pairs: Pairs) -> pd.DataFrame:
     differs, tables = wanted != in_symbols.truth(subject, pairs.base), []
     for patched in (pairs.window // 2, 3 * pairs.window // 4):
         follows = (_answers_after_patch(subject, pairs, patched - 1).cpu() == wanted) & differs
-        counts = {"should": differs.sum(0).numpy(), "do": follows.sum(0).numpy()}
+        counts = {"expected": differs.sum(0).numpy(), "followed": follows.sum(0).numpy()}
         table = pd.DataFrame({"patched": patched, "position": np.arange(pairs.window) + 1, **counts})
         tables.append(table[patched:])
     return pd.concat(tables, ignore_index=True)
 
 
-def _answers_after_patch(subject: Simulator, pairs: Pairs, place: int) -> torch.Tensor:
+def _answers_after_patch(subject: Simulator, pairs: InputPairs, place: int) -> torch.Tensor:
     if not subject.task.scratchpad:
         base, source = (in_symbols.tokens(subject, x) for x in (pairs.base, pairs.source))
         anatomy, positions = subject.anatomy, [subject.offset + place]
-        logits = probes.patch(anatomy.model, base, source, anatomy.carriers, positions=positions)
+        logits = probes.patch(anatomy.model, base, source, anatomy.state_sites, positions=positions)
         return logits[:, subject.offset :].argmax(-1)
     base, source = (subject.task.label(x).tokens.to(subject.device) for x in (pairs.base, pairs.source))
     note = 2 * place + 1

@@ -1,6 +1,5 @@
 """The diagnosis of a model on an automaton, as tables."""
 
-import textwrap
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -11,15 +10,16 @@ from torch import Tensor
 
 from workbench import diagnosis
 from workbench.automata.diagnosis import figures
-from workbench.automata.diagnosis.forecast import Forecast
+from workbench.automata.diagnosis.forecast import ShiftForecast
 from workbench.automata.diagnosis.verdict import Mechanism
 from workbench.diagnosis.gathering import Results, plain
+from workbench.diagnosis.printing import Brief
+from workbench.diagnosis.wording import listed
 from workbench.errors import InputError, unknown
 from workbench.findings import Figure
 from workbench.task import Task
 
 _TABLES = ("parts", "by_position", "prefix_patching", "middle_patching", "probes", "shuffling", "heads")
-_WIDTH = 96
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,14 +32,14 @@ class Diagnosis(diagnosis.Diagnosis):
     quotient: tuple[int, ...] | None = field(repr=False)
     """Each state's class, if the model tracks only a quotient."""
     parts: pd.DataFrame
-    """For each kind of difference between states, how it travels through the model."""
+    """For each part of the state, such as a permutation's sign, the algorithm that computes it."""
     by_position: pd.DataFrame = field(repr=False)
     prefix_patching: pd.DataFrame = field(repr=False)
     middle_patching: pd.DataFrame = field(repr=False)
     probes: pd.DataFrame = field(repr=False)
     shuffling: pd.DataFrame
     heads: pd.DataFrame
-    forecast: Forecast
+    forecast: ShiftForecast
 
     def summary(self) -> str:
         return f"{self.mechanism}: {self.reason}"
@@ -50,7 +50,8 @@ class Diagnosis(diagnosis.Diagnosis):
 
     def views(self) -> dict[str, pd.DataFrame]:
         """The figures that `plot` can draw for this model, each with its numbers."""
-        tables = {"prefixes": self.prefix_patching, "middle": self.middle_patching}
+        middle = self.middle_patching.drop(columns=["should", "do"], errors="ignore")
+        tables = {"prefixes": self.prefix_patching, "middle": middle}
         if self.mechanism == "sequential":
             tables = dict(reversed(tables.items()))
         tables |= {"accuracy": self.by_position, "probes": self.probes, "heads": self.heads}
@@ -64,11 +65,13 @@ class Diagnosis(diagnosis.Diagnosis):
         view = view or next(iter(views))
         if view == "forecast":
             return self.forecast.plot()
-        if view not in figures.VIEWS:
+        if view not in ("prefixes", *figures.VIEWS):
             raise unknown("view", view, views)
         if view not in views:
             raise InputError(f"this diagnosis has no evidence on {view!r}; it has: {', '.join(views)}")
-        return figures.VIEWS[view](self)
+        if view == "prefixes":
+            return figures.prefixes(self.parts, self.mechanism)
+        return figures.VIEWS[view](views[view])
 
     @cached_property
     def results(self) -> Results:
@@ -80,9 +83,8 @@ class Diagnosis(diagnosis.Diagnosis):
         return self.forecast.extrapolation.accuracy(task)
 
     def _study_figures(self) -> tuple[Figure, ...]:
-        views = {
-            view: table for view, table in self.views().items() if view in ("prefixes", "middle", "heads")
-        }
+        shown = ("prefixes", "middle", "heads", *["accuracy"] * (self.mechanism == "quotient"))
+        views = {view: table for view, table in self.views().items() if view in shown}
         return tuple(
             Figure(f"automaton-{view}", self.plot(view), table, figures.CAPTIONS[view])
             for view, table in views.items()
@@ -94,36 +96,30 @@ class Diagnosis(diagnosis.Diagnosis):
             name: plain(x) for name, x in tables.items()
         }
 
-    def _study_text(self) -> str:
-        blocks = {
-            "Patching": [f"{p.part}: {p.mechanism} ({p.evidence})" for p in self.parts.itertuples()],
-            "The quotients. A difference within one is between two states of one class": [
-                f"{p.part.removeprefix('the state within ')}: {p.classes}"
-                for p in self.parts.itertuples()
-                if p.classes
-            ],
-            "Best probes at the last position": self._probe_lines(),
-            "Shuffling the symbols before the last": [
-                f"{row.view}: {row.model_changes:.0%} of answers change, and {row.truth_changes:.0%} should"
-                for row in self.shuffling.itertuples()
-            ],
-            "Heads that matter": [
-                f"L{h.layer}H{h.head}: {h.role}{', confirmed' * h.confirmed} ({h.ablated:.0%} without it)"
-                for h in self.heads[self.heads["role"] != "dispensable"].itertuples()
-            ],
-            "Measured accuracy under shifts": self.forecast.shifts.lines(),
-        }
-        lines = [textwrap.fill(self.summary(), _WIDTH), f"Accuracy: {self.accuracy:.2%}"]
-        indented = textwrap.TextWrapper(_WIDTH, initial_indent="  ", subsequent_indent="    ")
-        for title, items in blocks.items():
-            lines += ["", title, *map(indented.fill, items)] if items else []
-        return "\n".join(lines)
-
-    def _probe_lines(self) -> list[str]:
-        last, lines = self.probes[self.probes["position"] == self.probes["position"].max()], []
-        for label, rows in last.dropna(subset="score").groupby("label", sort=False):
-            row = rows.loc[rows["score"].round(2).idxmax()]
-            lines.append(
-                f"{label}: {row.metric} {row.score:.2f} at depth {row.depth} (untrained: {row.untrained:.2f})"
+    def _study_brief(self) -> Brief:
+        evidence = [f"The model is right {self.accuracy:.2%} of the time."]
+        if self.mechanism in ("mixed", "undetermined"):
+            evidence += [
+                f"For {p.part}{f' (states grouped as {p.classes})' * bool(p.classes)}: {p.evidence}."
+                for p in self.parts.drop_duplicates("mechanism").itertuples()
+            ]
+        evidence += [
+            f"Shuffling the earlier symbols changes {row.model_changes:.0%} of its last answers, and "
+            f"{row.truth_changes:.0%} of the right ones."
+            for row in self.shuffling[:1].itertuples()
+        ]
+        needed = self.heads[self.heads["role"] != "dispensable"].sort_values("ablated")
+        heads = [
+            f"L{h.layer}H{h.head} ({f'{h.role}; ' * bool(h.confirmed)}{h.ablated:.0%})"
+            for h in needed.itertuples()
+        ]
+        if heads:
+            evidence.append(f"The heads that it needs, with the accuracy without each: {listed(heads, 4)}.")
+        last = self.probes[self.probes["position"] == self.probes["position"].max()].dropna(subset="score")
+        if len(last):
+            best = last.loc[last["score"][last["label"] == last["label"].iloc[0]].round(2).idxmax()]
+            evidence.append(
+                f"At the last position, a linear probe for the {best.label} scores {best.score:.2f} at depth "
+                f"{best.depth}, and {best.untrained:.2f} in an untrained copy."
             )
-        return lines
+        return Brief(f"{self.summary()}.", evidence)

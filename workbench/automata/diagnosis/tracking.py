@@ -24,7 +24,7 @@ _SEEN_ENOUGH, _CANDIDATES = 20, 8
 
 
 @dataclass(frozen=True, eq=False)
-class Record:
+class SampledAnswers:
     """A model's answers on sequences of the task's own distribution."""
 
     symbols: Sequences
@@ -33,7 +33,7 @@ class Record:
     margins: Float[np.ndarray, "batch pos"]
 
     @classmethod
-    def of(cls, subject: Simulator) -> "Record":
+    def of(cls, subject: Simulator) -> "SampledAnswers":
         symbols = in_symbols.draw(
             subject, in_symbols.rows(subject, 0.3, subject.task.length, least=64, most=8192), stream=1
         )
@@ -87,7 +87,7 @@ def _answers_and_margins(subject: Simulator, symbols: Sequences) -> tuple[Sequen
     return chosen, margins.where((margins > 0) == (chosen == truth), (chosen == truth) * 1e-6)
 
 
-def find_quotient(record: Record, automaton: Automaton) -> Classes | None:
+def find_quotient(record: SampledAnswers, automaton: Automaton) -> Classes | None:
     """The finest proper quotient that the model tracks, grown from the states that it confuses most."""
     moves, classes = automaton.moves, np.arange(automaton.n_states)
     exact_errors, suggested = 1 - record.accuracy(classes), [abelian_classes(automaton)]
@@ -107,14 +107,14 @@ def find_quotient(record: Record, automaton: Automaton) -> Classes | None:
         classes = max(options, key=lambda c: np.nan_to_num(record.skill(c), nan=-np.inf))
 
 
-def _confusions(record: Record, classes: Classes) -> Int[np.ndarray, "pair 2"]:
+def _confusions(record: SampledAnswers, classes: Classes) -> Int[np.ndarray, "pair 2"]:
     size = len(classes)
     wrong = np.not_equal(*record.merged(classes)) & (record.answers < size)
     cells, counts = np.unique(record.truth[wrong] * size + record.answers[wrong], return_counts=True)
     return np.stack(np.divmod(cells[counts.argsort()[::-1][:_CANDIDATES]], size), 1)
 
 
-def accuracy_by_position(record: Record, views: dict[str, Classes]) -> pd.DataFrame:
+def accuracy_by_position(record: SampledAnswers, views: dict[str, Classes]) -> pd.DataFrame:
     """For each view of the state, the model's accuracy and that of guessing, at positions counted from 1."""
     parts = []
     for name, classes in views.items():

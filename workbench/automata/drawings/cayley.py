@@ -1,17 +1,18 @@
 """A semigroup's multiplication table as a picture."""
 
+import numpy as np
+import pandas as pd
 import plotly.graph_objects as go
 
 from probes import theme
-from workbench.automata.algebra.analysis import Algebra
 
 
-def cayley_figure(algebra: Algebra) -> go.Figure:
+def cayley_figure(name: str, named: pd.DataFrame, numbered: np.ndarray) -> go.Figure:
     """Each element has a shade, which the first row or column of a group's table shows."""
-    table = algebra.cayley_table().map(theme.text)
-    names, size = [theme.text(name) for name in table.index], len(table)
+    table = named.map(theme.text)
+    names, size = list(map(theme.text, table.index)), len(table)
     heatmap = go.Heatmap(
-        z=algebra.semigroup.cayley_table(),
+        z=numbered,
         text=table.to_numpy(),
         texttemplate="%{text}" if size <= 12 else None,
         hovertemplate="%{text}<extra></extra>",
@@ -20,6 +21,6 @@ def cayley_figure(algebra: Algebra) -> go.Figure:
     ticks = {"tickvals": list(range(size)), "ticktext": names} if size <= 24 else {}
     figure = go.Figure(heatmap).update_xaxes(constrain="domain", **ticks)
     figure.update_yaxes(autorange="reversed", scaleanchor="x", showgrid=False, **ticks)
-    order = "commute" if algebra.commutative else "do not commute"
-    title = f"The {size} elements of {theme.text(algebra.automaton.name)} {order}"
+    order = "commute" if (numbered == numbered.T).all() else "do not commute"
+    title = f"The {size} elements of {theme.text(name)} {order}"
     return theme.style(figure, title, "second factor", "first factor", height=520)

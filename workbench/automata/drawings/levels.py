@@ -1,19 +1,21 @@
 """A cascade's levels, from the first to the last."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
+import pandas as pd
 
 from probes import theme
-from workbench.automata.algebra.cascade import Cascade
 from workbench.automata.drawings.scene import LETTER_WIDTH, Scene, shortened
 
 _HEIGHT, _PITCH = 34, 66
 _COLOURS = {"counter": theme.BLUE, "memory": theme.VERMILION}
 
 
-def cascade_scene(cascade: Cascade) -> Scene:
+def cascade_scene(name: str, size: str, levels: Sequence[Any], table: pd.DataFrame) -> Scene:
     """The token reaches every level. Beside each arrow stands how much the levels above it have settled."""
-    levels, table = cascade.levels, cascade.table
-    scene = Scene(f"The cascade of {shortened(cascade.automaton.name, 40)}: {cascade.size}")
+    scene = Scene(f"The cascade of {shortened(name, 40)}: {size}")
     width = max(len(repr(level)) for level in levels) * LETTER_WIDTH + 90
     scene.label(-50, -22, "token")
     scene.line(np.array([[-50, -10], [-50, (len(levels) - 1) * _PITCH + _HEIGHT / 2]]), theme.GREY)

@@ -1,13 +1,13 @@
 """An automaton's state graph."""
 
 from collections import defaultdict
+from typing import Protocol
 
 import networkx as nx
 import numpy as np
 from scipy.spatial.distance import cdist, pdist
 
 from probes import theme
-from workbench.automata.automaton import Automaton
 from workbench.automata.drawings.scene import LETTER_WIDTH, Points, Scene, shortened
 from workbench.errors import InputError
 
@@ -18,26 +18,39 @@ _HEADINGS = -_ROUND[:-1:2]
 _LARGEST = 1500
 
 
-def drawable(automaton: Automaton) -> bool:
-    return automaton.n_states <= MAX_DRAWN_STATES and len(_arrows(automaton)) <= MAX_DRAWN_ARROWS
+class StateGraph(Protocol):
+    """What is drawn of an `Automaton`."""
+
+    name: str
+    table: tuple[tuple[int, ...], ...]
+    start: int
+    states: tuple[str, ...]
+    symbols: tuple[str, ...]
+    accepting: tuple[int, ...] | None
+    sink: int | None
+    layout: tuple[tuple[float, float], ...] | None
 
 
-def state_scene(automaton: Automaton) -> Scene:
+def drawable(automaton: StateGraph) -> bool:
+    return len(automaton.states) <= MAX_DRAWN_STATES and len(_arrows(automaton)) <= MAX_DRAWN_ARROWS
+
+
+def state_scene(automaton: StateGraph) -> Scene:
     """Accepting states have two rings. An added sink is left out, with the moves into it."""
     if not drawable(automaton):
         raise InputError(f"a drawing holds at most {MAX_DRAWN_STATES} states and {MAX_DRAWN_ARROWS} arrows")
     arrows = _arrows(automaton)
-    shown = [q for q in range(automaton.n_states) if q != automaton.sink or q == automaton.start]
+    shown = [q for q in range(len(automaton.states)) if q != automaton.sink or q == automaton.start]
     names = {q: shortened(automaton.states[q], 10) for q in shown}
     radius = max(16, 6 + max(map(len, names.values())) * LETTER_WIDTH / 2)
     texts = {edge: shortened(", ".join(automaton.symbols[s] for s in arrows[edge]), 18) for edge in arrows}
     gap = 2 * radius + 44 + 1.5 * LETTER_WIDTH * max(map(len, texts.values()), default=0)
     places = dict(zip(shown, _places(automaton, shown, list(arrows), gap), strict=True))
     centre = np.mean(list(places.values()), axis=0)
-    hidden = "; missing arrows lead to a sink" * (len(shown) < automaton.n_states)
+    hidden = "; missing arrows lead to a sink" * (len(shown) < len(automaton.states))
     scene = Scene(f"The state graph of {shortened(automaton.name, 40)}{hidden}")
     for (source, target), tokens in arrows.items():
-        colour = theme.PALETTE[tokens[0]] if len(tokens) == 1 and automaton.n_symbols <= 7 else theme.GREY
+        colour = theme.PALETTE[tokens[0]] if len(tokens) == 1 and len(automaton.symbols) <= 7 else theme.GREY
         if source == target:
             points, side = _loop(places[source], places[source] - centre, radius)
         else:
@@ -58,7 +71,7 @@ def state_scene(automaton: Automaton) -> Scene:
     return scene
 
 
-def _arrows(automaton: Automaton) -> dict[tuple[int, int], list[int]]:
+def _arrows(automaton: StateGraph) -> dict[tuple[int, int], list[int]]:
     arrows = defaultdict(list)
     for source, row in enumerate(automaton.table):
         for token, target in enumerate(row):
@@ -67,11 +80,11 @@ def _arrows(automaton: Automaton) -> dict[tuple[int, int], list[int]]:
     return dict(arrows)
 
 
-def _places(automaton: Automaton, shown: list[int], edges: list[tuple[int, int]], gap: float) -> Points:
+def _places(automaton: StateGraph, shown: list[int], edges: list[tuple[int, int]], gap: float) -> Points:
     """Pixel positions with neighbours `gap` apart: the file's own layout, if it has a usable one."""
     if len(shown) <= 2:
         return np.array([[0.0, 0.0], [1.3 * gap, 0.0]])[: len(shown)]
-    points = np.array(automaton.layout or np.zeros((automaton.n_states, 2)))[shown] * [1, -1]
+    points = np.array(automaton.layout or np.zeros((len(automaton.states), 2)))[shown] * [1, -1]
     if not pdist(points).min() > pdist(points).max() / (2 * len(shown)):
         graph = nx.empty_graph(shown)
         graph.add_edges_from(edge for edge in edges if edge[0] != edge[1])

@@ -51,14 +51,14 @@ _RECURRENT = (
 
 
 @dataclass(frozen=True)
-class Case:
+class KnownModel:
     made: str
     truth: str
     model: nn.Module
     task: Simulation
 
 
-def cases() -> Iterator[Case]:
+def cases() -> Iterator[KnownModel]:
     """Every construction has its residual stream rotated."""
     plans = [(load(name), "scan", length) for name, length in _SCANS.items()]
     plans += [(load(name), "krohn-rhodes", length) for name, length in _CASCADES.items()]
@@ -66,29 +66,29 @@ def cases() -> Iterator[Case]:
     plans += [(random_automaton(seed), m, 16) for seed in _RANDOM_SEEDS for m in ("scan", "krohn-rhodes")]
     for seed, (automaton, method, length) in enumerate(plans):
         model = rotated(construct(automaton, method, length, "cpu"), seed)
-        yield Case(method, "scan" if method == "scan" else "flat", model, Simulation(automaton, length))
+        yield KnownModel(method, "scan" if method == "scan" else "flat", model, Simulation(automaton, length))
 
     for seed, (a, b) in enumerate([("C2", "C3"), ("C3", "C2"), ("flipflop", "C2"), ("C2", "S3")]):
         halves = construct(load(a), "krohn-rhodes", 16, "cpu"), construct(load(b), "scan", 16, "cpu")
         model = rotated(side_by_side(*halves), seed)
-        yield Case("krohn-rhodes beside a scan", "mixed", model, Simulation(f"{a}x{b}", 16))
+        yield KnownModel("krohn-rhodes beside a scan", "mixed", model, Simulation(f"{a}x{b}", 16))
 
     quotients = {name: abelian_classes(load(name)) for name in ("S3-all", "D8", "Q8", "A4", "S5")}
     quotients |= {"C6": np.arange(6) % 3, "grid4xC2": np.arange(8) // 2}
     for seed, (name, classes) in enumerate(quotients.items()):
         method = ("krohn-rhodes", "scan")[seed % 2]
         model = rotated(on_quotient(load(name), classes, method, 32), seed)
-        yield Case(f"{method} of a quotient", "quotient", model, Simulation(name, 32))
+        yield KnownModel(f"{method} of a quotient", "quotient", model, Simulation(name, 32))
 
     for name, layers in [("parity", 1), ("C3", 2), ("flipflop", 1), ("grid5", 1), ("D8", 1), ("S3", 2)]:
         task, settings = Simulation(name, 24), _RECURRENT[0] | {"n_layers": layers}
         run = train(task, settings, _RECURRENT[1], device="cpu", progress=False)
-        yield Case("trained GRU", "sequential", run.model, task)
+        yield KnownModel("trained GRU", "sequential", run.model, task)
 
     for seed, name in enumerate(["parity", "flipflop", "grid9", "D8", "A5", "dyck"]):
         task, kind = Simulation(name, 32), "gru" if seed % 3 == 2 else "transformer"
         model = config_for(task, {"kind": kind, "device": "cpu"}).build(seed)
-        yield Case(f"untrained {kind}", "undetermined", model, task)
+        yield KnownModel(f"untrained {kind}", "undetermined", model, task)
 
 
 def read_calibration(path: Path = RECORDED) -> tuple[pd.DataFrame, str]:

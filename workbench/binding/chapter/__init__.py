@@ -31,18 +31,19 @@ def chapter(load: Callable[[str], Run]) -> Chapter:
     method = replace(method, items=(method.items[0], scale, *method.items[1:]))
     sections = (method, *pooled, beyond.counting(load(COUNTING_RUN)))
     fits, steps, swaps = (_figures(section) for section in (every_state, rules, surgery))
-    recursion = [item for item in every_state.items if isinstance(item, Finding)][-1]
     summary = (
-        f"A GRU that copies still gets {fits[0]} of sequences right with a state replaced by a sum of "
-        f"filler ⊗ role, and one that reverses {fits[1]}. Swapping a filler changes that symbol alone in "
-        f"{swaps[0]} and {swaps[1]} of tries. The proposed update rule stands in for {steps[1]} of the "
-        f"steps in reversal, and {steps[0]} in copying. That the roles are recursive is {recursion.verdict}."
+        "As a sum: each symbol's vector, its filler, is multiplied (⊗) by a vector for its place, its role. "
+        f"With its state replaced by such a sum, a GRU that copies still gets {fits[0]} of sequences right, "
+        f"and one that reverses {fits[1]}. Swapping one filler changes that symbol alone in {swaps[0]} and "
+        f"{swaps[1]} of tries. The published rule for updating the sum can replace {steps[1]} of the steps "
+        f"in reversal, and {steps[0]} in copying."
     )
+    question = "How does one vector hold which symbol stood where?"
     source = (
         "McCoy et al., RNNs implicitly implement tensor product representations (ICLR 2019); Yedetore and "
         "Kim, Implicit mechanisms for symbol manipulation in RNNs (poster, 2025)"
     )
-    return Chapter("binding", "Symbol binding", summary, sections, source)
+    return Chapter("binding", "Symbol binding", summary, sections, source, question)
 
 
 def seeded_sections(runs: Mapping[str, Run]) -> list[Section]:

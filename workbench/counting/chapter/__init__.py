@@ -6,8 +6,8 @@ import workbench.diagnosis
 from workbench.counting.audit import Audit
 from workbench.counting.chapter import claims
 from workbench.counting.chapter.forecasts import audit_section, forecast_section, side_by_side_section
+from workbench.counting.chapter.known_answers import bidirectional_section, ground_truth_section
 from workbench.counting.chapter.mechanism import decoder_section, encoder_section, values_section
-from workbench.counting.chapter.theory import bidirectional_section, ground_truth_section
 from workbench.counting.chapter.training import codes_section, development_section, grid_section
 from workbench.counting.diagnosis import Diagnosis, examine, examine_encoder_decoder
 from workbench.counting.instruments.attention import attention_profile, sequence_attention
@@ -27,6 +27,7 @@ MAIN, LINEAR, LIKE_THE_PAPER = "counting-512", "counting-64-linear", "counting-5
 GRID = DATA / "sweeps" / "counting-grid"
 SIDE_BY_SIDE = ("counting-64-robust", "counting-64-brackets", "counting-64-zeros")
 SOURCE = "Golkar et al., Contextual Counting (arXiv 2406.02585), numbered as in the authors' blog post"
+QUESTION = "How does a transformer count, when attention can only take averages?"
 
 
 def chapter() -> Chapter:
@@ -53,7 +54,7 @@ def chapter() -> Chapter:
         f"{matched.min():.0%} under the hardest shift (`{matched.idxmin()}`), "
         f"and {matched.max():.0%} under the easiest."
     )
-    return Chapter("counting", "Contextual counting", summary, sections, SOURCE)
+    return Chapter("counting", "Contextual counting", summary, sections, SOURCE, QUESTION)
 
 
 def run_chapter(run: Run) -> Chapter:
@@ -72,7 +73,7 @@ def run_chapter(run: Run) -> Chapter:
         forecast_section(diagnosis, diagnosis.verify(run.model)),
     )
     summary = _summary(diagnosis.accuracy, diagnosis)
-    return Chapter("counting", title, summary, sections, SOURCE)
+    return Chapter("counting", title, summary, sections, SOURCE, QUESTION)
 
 
 def _instrument_sections(run: Run, diagnosis: Diagnosis) -> list[Section]:
@@ -95,7 +96,10 @@ def _summary(score: float, diagnosis: Diagnosis) -> str:
     if shifts.empty:
         return f"{opening} {diagnosis.summary()}"
     worst = shifts.loc[shifts.forecast.idxmin()]
-    how = "It weighs a region's ones against bias tokens. " * (diagnosis.bias.dominant is not None)
+    how = (
+        "It compares the attention on a region's ones with that on a few steady tokens, its bias tokens. "
+        * (diagnosis.bias.dominant is not None)
+    )
     return (
         f"{opening} {how}From its mechanism alone we forecast {worst.forecast:.0%} with "
         f"{diagnosis.forecasts[worst['shift']].setting}, the worst shift, and then measure "

@@ -18,7 +18,7 @@ from workbench.training.runs import Run
 
 _AGREEMENTS = {
     "agreement": "formula gives the model's answer",
-    "agreement_without_drift": "without drift",
+    "agreement_without_drift": "with constant weights",
     "measured": "true count does",
     "wrong_matched": "formula gives its wrong answers",
 }
@@ -29,13 +29,13 @@ def forecast_section(diagnosis: Diagnosis, verified: pd.DataFrame) -> Section:
     opening = (
         "If the account above is complete, counting tokens is enough to know the model's answer. A role is a "
         "token type between two given delimiters. We give each role a weight and a value, then count the "
-        "roles in a new input and apply the model's read-out. Weights and values change, or drift, as the "
-        "bits dilute the delimiters; we measure how on in-distribution sequences, by scaling the encoder's "
-        "attention on the bits."
+        "roles in a new input and apply the model's read-out. The weights and values change with how "
+        "much of the encoder's attention goes to `0` and `1` rather than to brackets. That correction is a "
+        "table, fitted on in-distribution sequences while we scale that attention."
     )
     faithful = (
         f"On fresh in-distribution sequences the formula gives the model's own answer {fit.formula:.1%} of "
-        f"the time, or {fit.without_drift:.1%} without drift. Giving the true count scores "
+        f"the time, or {fit.without_drift:.1%} with constant weights. Giving the true count scores "
         f"{fit.true_count:.1%}."
     )
     if diagnosis.doubt or verified.empty:

@@ -7,7 +7,7 @@ from torch import nn
 from workbench.counting.counting_heads import CountingHeads
 from workbench.counting.diagnosis.decoder_only import DecoderOnlyDiagnosis, examine_decoder_only
 from workbench.counting.diagnosis.fitting import fit_formulas
-from workbench.counting.diagnosis.forecast import FIT_SEED, SCORE_SEED, Outcome
+from workbench.counting.diagnosis.forecast import FIT_SEED, SCORE_SEED, FormulaRun
 from workbench.counting.diagnosis.result import Diagnosis, Faithfulness
 from workbench.counting.instruments.bias import BiasTokens, find_bias_tokens
 from workbench.counting.requirements import counting_subject, readable
@@ -45,7 +45,7 @@ def examine_encoder_decoder(subject: Subject[Counting]) -> Diagnosis:
     model, task = cast(EncoderDecoder, subject.model), subject.task
     formula, without_drift = fit_formulas(subject, shift_sample(subject, task, FIT_SEED))
     batch = shift_sample(subject, task, SCORE_SEED)
-    trained, plain = (Outcome.of(one, task, batch) for one in (formula, without_drift))
+    trained, plain = (FormulaRun.of(one, task, batch) for one in (formula, without_drift))
     real = subject.answers(batch)[:, : task.regions]
     fit = Faithfulness(*(share(guess == real) for guess in (trained.answers, plain.answers, trained.counts)))
     bias = find_bias_tokens(
@@ -79,8 +79,8 @@ def _mechanism(bias: BiasTokens) -> str:
     most = "some regions" if bias.indirect else "each region"
     return (
         f"The encoder marks each token with its place among the delimiters. For {most} the decoder "
-        "attends to the ones inside it and to some bias tokens, and reads the count from the balance between "
-        f"the two. {leaning[0].upper()}{leaning[1:]}."
+        "attends to the ones inside it and to some other tokens, its bias tokens, and reads the count from "
+        f"the balance between the two. {leaning[0].upper()}{leaning[1:]}."
     )
 
 

@@ -1,7 +1,6 @@
 """The diagnosis of a model that answers inside its input: causal tests of its attention, and no forecast."""
 
 import math
-import textwrap
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -13,7 +12,8 @@ from workbench.counting.counting_heads import CountingHeads
 from workbench.counting.instruments.bias import BiasTokens, find_bias_tokens
 from workbench.counting.samples import share
 from workbench.counting.task import ONE, OPEN, Counting
-from workbench.diagnosis.wording import LINE, listed
+from workbench.diagnosis.printing import Brief
+from workbench.diagnosis.wording import listed
 from workbench.errors import InputError
 from workbench.subject import Subject
 
@@ -61,8 +61,8 @@ class DecoderOnlyDiagnosis(diagnosis.Diagnosis):
         leaning = self.bias.in_words()
         return (
             f"From each answering position, {listed(self.heads)} attend{'s' * (len(self.heads) == 1)} to the "
-            "ones inside the region and to some bias tokens, and the count is read from the balance between "
-            f"the two. {leaning[0].upper()}{leaning[1:]}."
+            "ones inside the region and to some other tokens, its bias tokens, and the count is read from "
+            f"the balance between the two. {leaning[0].upper()}{leaning[1:]}."
         )
 
     @property
@@ -88,11 +88,9 @@ class DecoderOnlyDiagnosis(diagnosis.Diagnosis):
 
     verify = forecast
 
-    def _study_text(self) -> str:
-        told = [self.summary(), self._evidence, self.results["accuracy"].summary(), f"T{NO_FORECAST[1:]}."]
-        shifts = self.results.get("shifts")
-        measured = ["\n  ".join(["Measured accuracy", *shifts.lines()])] if shifts else []
-        return "\n\n".join([*(textwrap.fill(part, LINE) for part in told), *measured])
+    def _study_brief(self) -> Brief:
+        evidence = [self._evidence, self.results["accuracy"].summary(), f"T{NO_FORECAST[1:]}."]
+        return Brief(self.summary(), evidence)
 
     def _study_json(self) -> dict[str, Any]:
         return {

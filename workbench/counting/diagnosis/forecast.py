@@ -78,7 +78,7 @@ class Forecast:
 
 
 @dataclass(frozen=True, eq=False)
-class Outcome:
+class FormulaRun:
     """The formula on a sample of one task."""
 
     counts: Int[Tensor, "batch region"]
@@ -86,8 +86,8 @@ class Outcome:
     tokens: Int[Tensor, "batch pos"]
 
     @staticmethod
-    def of(formula: Formula, task: Counting, batch: Batch) -> "Outcome":
-        return Outcome(batch.targets[:, : task.regions], formula, batch.tokens)
+    def of(formula: Formula, task: Counting, batch: Batch) -> "FormulaRun":
+        return FormulaRun(batch.targets[:, : task.regions], formula, batch.tokens)
 
     @cached_property
     def mix(self) -> Mix:
@@ -126,7 +126,11 @@ def counted_role(region: int) -> int:
 
 
 def explain(
-    changes: dict[str, Any], trained: Outcome, shifted: Outcome, without_drift: Outcome, bias: BiasTokens
+    changes: dict[str, Any],
+    trained: FormulaRun,
+    shifted: FormulaRun,
+    without_drift: FormulaRun,
+    bias: BiasTokens,
 ) -> Forecast:
     """The formula's accuracy under a shift, and what goes wrong in each region that loses five points."""
     regions = range(shifted.counts.shape[1])
@@ -149,7 +153,7 @@ def explain(
 
 
 def _cause(
-    region: int, trained: Outcome, shifted: Outcome, without_drift: Outcome, bias: BiasTokens
+    region: int, trained: FormulaRun, shifted: FormulaRun, without_drift: FormulaRun, bias: BiasTokens
 ) -> tuple[str, str]:
     """What goes wrong in a region, and what that does to its counts, as templates."""
     counts = shifted.counts[:, region]
@@ -173,7 +177,7 @@ def _cause(
     return "lean{s} on several roles whose balance changes", effect
 
 
-def _why_it_holds(changes: dict[str, Any], trained: Outcome, shifted: Outcome, bias: BiasTokens) -> str:
+def _why_it_holds(changes: dict[str, Any], trained: FormulaRun, shifted: FormulaRun, bias: BiasTokens) -> str:
     verdict = f"no region loses {NOTABLE_DROP * 100:.0f} points with {setting(changes)}"
     biased = [region for region in range(shifted.counts.shape[1]) if bias.by_region[region + 1]]
     growth = [

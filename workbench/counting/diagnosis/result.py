@@ -1,7 +1,6 @@
 """What `diagnose` returns."""
 
 import math
-import textwrap
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, cast
@@ -17,18 +16,19 @@ from workbench.counting.diagnosis.forecast import (
     FORECAST_SEED,
     VERIFY_SEED,
     Forecast,
-    Outcome,
+    FormulaRun,
     explain,
     setting,
 )
 from workbench.counting.diagnosis.formula import Formula
-from workbench.counting.diagnosis.wording import LINE, formula_text, role_table
+from workbench.counting.diagnosis.wording import formula_text, role_table
 from workbench.counting.instruments.bias import BiasTokens
 from workbench.counting.requirements import counting_subject, require_plain_counts
 from workbench.counting.samples import share, shift_sample
 from workbench.counting.task import Counting
 from workbench.diagnosis.evidence.shifts import CONTRADICTED, UNCHECKED
 from workbench.diagnosis.gathering import plain
+from workbench.diagnosis.printing import Brief
 from workbench.errors import InputError
 from workbench.failures.survey import accuracy_of, measured
 from workbench.findings import Figure
@@ -62,7 +62,7 @@ class Diagnosis(diagnosis.Diagnosis):
     task: Counting
     _formula: Formula = field(repr=False)
     _without_drift: Formula = field(repr=False)
-    _trained: Outcome = field(repr=False)
+    _trained: FormulaRun = field(repr=False)
 
     @property
     def accuracy(self) -> float:  # type: ignore[override]
@@ -111,7 +111,9 @@ class Diagnosis(diagnosis.Diagnosis):
             reason = f"the model learned {cfg.n_ctx} positions, and cannot read a longer input"
             return Forecast(setting(changes), None, (), reason)
         batch = shift_sample(subject, shifted, FORECAST_SEED)
-        outcome, constant = (Outcome.of(one, shifted, batch) for one in (self._formula, self._without_drift))
+        outcome, constant = (
+            FormulaRun.of(one, shifted, batch) for one in (self._formula, self._without_drift)
+        )
         return explain(changes, self._trained, outcome, constant, self.bias)
 
     @cached_property
@@ -191,25 +193,24 @@ class Diagnosis(diagnosis.Diagnosis):
     @property
     def _faithfulness_text(self) -> str:
         fit = self.faithfulness
+        constant = f" ({fit.without_drift:.1%} without the fitted tables)" * (
+            not self._formula.grid.is_constant
+        )
         return (
-            f"In distribution the formula gives the model's own answer {fit.formula:.1%} of the time "
-            f"({fit.without_drift:.1%} with constant weights and values); giving the true count scores "
-            f"{fit.true_count:.1%}."
+            f"On fresh inputs the formula gives the model's own answer {fit.formula:.1%} of the time"
+            f"{constant}. The model's accuracy is {fit.true_count:.1%}."
         )
 
-    def _study_text(self) -> str:
-        parts = [textwrap.fill(part, LINE) for part in (self.summary(), self._faithfulness_text)]
-        indented = textwrap.TextWrapper(LINE, initial_indent="  ", subsequent_indent="    ")
-        shifts = self.results.get("shifts")
-        lines = dict(zip(self.forecasts, shifts.lines() if shifts else (), strict=True))
-        lines |= {name: str(one) for name, one in self.forecasts.items() if one.status}
-        told = ["\n".join(["Measured accuracy under shifts", *map(indented.fill, lines.values())])] * bool(
-            lines
-        )
-        return "\n\n".join([*parts, *told] if self.doubt else [parts[0], self.formula, parts[1], *told])
+    def _study_brief(self) -> Brief:
+        evidence = [self._faithfulness_text, *([] if self.doubt else [self.formula])]
+        if (shifts := self.results.get("shifts")) is None:
+            return Brief(self.summary(), evidence)
+        forecasts, lines = list(self.forecasts.values()), shifts.lines()
+        told = [str(forecasts[row]) if forecasts[row].status else lines[row] for row in shifts.notable()]
+        return Brief(self.summary(), evidence, [shifts.summary(), *told])
 
     def _study_figures(self) -> tuple[Figure, ...]:
-        caption = "The tokens that each region's count is weighed against."
+        caption = "A bias token is one that a region's ones are weighed against. Larger shares matter more."
         return (Figure("bias-tokens", self.bias.plot(), self.bias.table, caption),)
 
     def _study_json(self) -> dict[str, Any]:

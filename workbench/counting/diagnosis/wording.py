@@ -4,12 +4,12 @@ import textwrap
 
 import pandas as pd
 
-from workbench.counting.diagnosis.forecast import Outcome, counted_role
+from workbench.counting.diagnosis.forecast import FormulaRun, counted_role
 from workbench.counting.diagnosis.formula import TYPES, Formula
 from workbench.counting.task import TOKEN_NAMES
 from workbench.diagnosis.wording import listed
 
-LINE = 88
+LINE = 92
 _LEAST_SHARE, _MOST_TERMS = 0.02, 6
 _SUBSCRIPTS = str.maketrans("0123456789", "₀₁₂₃₄₅₆₇₈₉")
 
@@ -21,7 +21,7 @@ def role_name(role: int) -> str:
     return name if name == "BoS" else name + region + "₊" * (name in "01" and segment % 2 == 0)
 
 
-def role_table(trained: Outcome) -> pd.DataFrame:
+def role_table(trained: FormulaRun) -> pd.DataFrame:
     rows, seen = [], trained.mix.counts.any(0).nonzero()[:, 0].tolist()
     for region in range(trained.counts.shape[1]):
         weight = trained.role_weights(region)[0].tolist()
@@ -50,7 +50,7 @@ def region_lines(roles: pd.DataFrame) -> list[str]:
 
 
 def formula_text(formula: Formula, roles: pd.DataFrame) -> str:
-    lines = ["answer = readout( Σ term × value of its role / Σ term ), with these terms:"]
+    lines = ["The answer is read from the first term's share of the attention, which is split like this:"]
     lines += region_lines(roles)
     key = (
         "#1₂ counts the ones in region 2, #1₂₊ those between it and the next, and #[₂ its opening bracket. "
@@ -58,10 +58,10 @@ def formula_text(formula: Formula, roles: pd.DataFrame) -> str:
     )
     variables, (along, across) = formula.table.variables, formula.grid.size
     drift = (
-        "The weights are means. A role's weight and value drift: they change with "
-        f"{listed(variables)}. That correction is read from fitted {along} × {across} tables."
+        f"The weights are means: they change with {listed(variables)}. "
+        f"That correction is read from fitted {along} × {across} tables."
     )
-    key += "Weights and values are constants." if formula.grid.is_constant else drift
+    key += "The weights are constants." if formula.grid.is_constant else drift
     return "\n".join(lines + textwrap.wrap(key, LINE))
 
 

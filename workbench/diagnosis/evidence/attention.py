@@ -28,7 +28,7 @@ Codes = Int[Tensor, "batch query key"]
 
 
 @dataclass(frozen=True, eq=False)
-class Attention(Evidence):
+class AttentionRules(Evidence):
     """One or two rules per head and set of `queries`: all positions, and those with an answer if fewer.
 
     `share` is the attention that falls where `attends_to` says, on sequences not used to choose the rule,

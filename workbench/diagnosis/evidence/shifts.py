@@ -102,6 +102,15 @@ class Shifts(Evidence):
             told += f" The measurements contradict {wrong} of the {read['forecast'].count()} forecasts."
         return told
 
+    def notable(self, most: int = 3) -> list[int]:
+        """The rows of the shifts that cost accuracy or contradict their forecast, the worst first."""
+        table = self.table.sort_values("measured")
+        is_notable = (table["measured"] <= self.unshifted - NOTABLE_DROP) | (table["status"] == CONTRADICTED)
+        return list(table.index[is_notable][:most])
+
+    def worst(self) -> list[str]:
+        return [self.lines()[row] for row in self.notable()]
+
     def lines(self) -> list[str]:
         return [
             f"{x.shift}: {_not_run(x.note)}"

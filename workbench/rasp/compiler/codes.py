@@ -14,7 +14,7 @@ EPSILON = float(np.finfo(np.float64).eps)
 
 
 @dataclass(frozen=True, eq=False)
-class Code:
+class ValueCode:
     """Value c is written by opening the gate `gate_of[c]`, and setting the scalar to `point_of[c]`.
 
     A one-hot code is all gates, and a number is one gate and a scalar. A mean that may instead be a default

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import pandas as pd
 import torch
@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from workbench.devices import Device
 from workbench.errors import InputError
 from workbench.rasp.compiler.weights import Assembly, TooManyWeights
+from workbench.rasp.graph import Op
 from workbench.rasp.language import SOp
 from workbench.rasp.tables import FOLDED_CASES, Tables
 from workbench.rasp.task import Rasp
@@ -31,7 +32,7 @@ class Compiled:
 
     def __init__(self, tables: Tables, device: Device) -> None:
         assembly = Assembly(tables)
-        self.program, self.causal = tables.layout.program, tables.causal
+        self.program, self.causal = cast(SOp, tables.layout.program), tables.causal
         self.vocab, self.max_length, self.classes = tables.vocab, tables.max_length, tables.classes
         self.model = assembly.model(device).eval()
         self._tables, self._numbers = tables, numbering(tables.vocab)
@@ -110,7 +111,7 @@ class Compiled:
         return torch.tensor(numbers)
 
     @torch.no_grad()
-    def _forward(self, sequences: Sequence[Iterable[Any]]) -> tuple[Tensor, Tensor, dict[SOp, Tensor]]:
+    def _forward(self, sequences: Sequence[Iterable[Any]]) -> tuple[Tensor, Tensor, dict[Op, Tensor]]:
         tokens, mask = self.encode(sequences)
         resid = self.model(tokens, mask, stop_at_layer=self.model.cfg.n_layers)[:, 1:]
         logits, resid, mask = self.model.unembed(resid).cpu(), resid.cpu().double(), mask[:, 1:].cpu()

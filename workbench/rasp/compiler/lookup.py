@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from workbench.models.affine import Affine, concat
-from workbench.rasp.compiler.codes import EPSILON, Code
+from workbench.rasp.compiler.codes import EPSILON, ValueCode
 from workbench.rasp.tables import UNDEFINED
 
 # The inputs nearest to a step give a = −0.5 and a = 1.5. Half of that slack is held in reserve.
@@ -23,7 +23,7 @@ ANY_GATE = -1
 class Staircases:
     """A row per step, from the entry `before` to `after`. A staircase starts from -1, which is nothing."""
 
-    inputs: Sequence[Code]
+    inputs: Sequence[ValueCode]
     scales: np.ndarray
     gates: np.ndarray
     threshold: np.ndarray
@@ -70,7 +70,7 @@ class Staircases:
         return concat(*vectors) @ pairs + np.stack([offset, offset - 1], 1).reshape(-1)
 
 
-def staircases(inputs: Sequence[Code], table: np.ndarray) -> Staircases:
+def staircases(inputs: Sequence[ValueCode], table: np.ndarray) -> Staircases:
     """The steps for a table with an axis per input. Several orders of the scalars are tried."""
     scalars = [number for number, code in enumerate(inputs) if np.ptp(code.point_of) > 0]
     orders = [scalars[start:] + scalars[:start] for start in range(max(1, len(scalars)))]
@@ -78,7 +78,7 @@ def staircases(inputs: Sequence[Code], table: np.ndarray) -> Staircases:
     return min((_steps(inputs, table, gates, _scales(inputs, order)) for order in orders), key=len)
 
 
-def _gates(inputs: Sequence[Code], table: np.ndarray) -> np.ndarray:
+def _gates(inputs: Sequence[ValueCode], table: np.ndarray) -> np.ndarray:
     """The gate of each input that each entry needs, as `[input, entry]`: any, where it changes nothing.
 
     `where(c, a, b)` then takes a step for each a and each b, and not for each pair of them.
@@ -100,7 +100,7 @@ def _gates(inputs: Sequence[Code], table: np.ndarray) -> np.ndarray:
     return gates.reshape(table.ndim, -1)
 
 
-def _scales(inputs: Sequence[Code], order: Sequence[int]) -> np.ndarray:
+def _scales(inputs: Sequence[ValueCode], order: Sequence[int]) -> np.ndarray:
     """Weights that merge the scalars into one, as the digits of a number."""
     scales, span = np.zeros(len(inputs)), 0.0
     for number in order:
@@ -110,7 +110,9 @@ def _scales(inputs: Sequence[Code], order: Sequence[int]) -> np.ndarray:
     return scales
 
 
-def _steps(inputs: Sequence[Code], table: np.ndarray, gates: np.ndarray, scales: np.ndarray) -> Staircases:
+def _steps(
+    inputs: Sequence[ValueCode], table: np.ndarray, gates: np.ndarray, scales: np.ndarray
+) -> Staircases:
     cases = list(zip(inputs, np.indices(table.shape).reshape(table.ndim, -1), strict=True))
     points = scales @ np.stack([code.point_of[values] for code, values in cases])
     order = np.lexsort([points, *gates])

@@ -8,9 +8,10 @@ from workbench.devices import Device
 from workbench.models.affine import Affine, concat, constant
 from workbench.models.builder import Builder
 from workbench.models.transformer import HookedTransformer
-from workbench.rasp.compiler.codes import EPSILON, Code
+from workbench.rasp.compiler.codes import EPSILON, ValueCode
 from workbench.rasp.compiler.lookup import TOLERANCE, staircases
-from workbench.rasp.language import Aggregate, Attend, SOp, indices, tokens
+from workbench.rasp.graph import Aggregate, Attend, Op
+from workbench.rasp.language import indices, tokens
 from workbench.rasp.layout import Head
 from workbench.rasp.tables import Refused, Tables
 from workbench.rasp.values import identity, mean, numbering
@@ -37,8 +38,8 @@ class Assembly:
         self.builder = Builder(len(tables.vocab) + 1, tables.max_length + 1)
         self.bos = self.builder.store("BoS", self.builder.token()[len(tables.vocab)])
         self.real = 1 - self.bos
-        self.raw: dict[SOp, Code] = {}
-        self.clean: dict[SOp, Code] = {}
+        self.raw: dict[Op, ValueCode] = {}
+        self.clean: dict[Op, ValueCode] = {}
         self._read_by_heads = {each for op in self.layout.clauses for each in self.layout.operands(op)}
         self._units: Counter[int] = Counter()
         self._d_head = 1
@@ -61,34 +62,34 @@ class Assembly:
             CONFIDENCE * logits, causal=self.tables.causal, dtype="float64", device=str(device)
         )
 
-    def _is_cleaned(self, op: SOp) -> bool:
+    def _is_cleaned(self, op: Op) -> bool:
         return op in self.layout.kept or self._is_one_hot(op)
 
-    def _is_one_hot(self, op: SOp) -> bool:
+    def _is_one_hot(self, op: Op) -> bool:
         return op in self._read_by_heads or len(self.tables.values[op]) <= ONE_HOT_VALUES
 
-    def _width(self, op: SOp) -> int:
+    def _width(self, op: Op) -> int:
         return len(self.tables.values[op]) if self._is_one_hot(op) else 1
 
-    def _rows(self, op: SOp, codes: np.ndarray) -> np.ndarray:
+    def _rows(self, op: Op, codes: np.ndarray) -> np.ndarray:
         """The vector that stands for each code; zero for -1."""
         return (
             codes[:, None] == np.arange(self._width(op)) if self._is_one_hot(op) else codes[:, None] + 1
         ) * 1.0
 
-    def _store(self, op: SOp, output: Affine, error: float = 0.0) -> None:
+    def _store(self, op: Op, output: Affine, error: float = 0.0) -> None:
         vector, codes = (
             self.builder.store(self.layout.names[op], output),
             np.arange(len(self.tables.values[op])),
         )
         if self._is_one_hot(op):
-            self.clean[op] = Code("one-hot", vector, codes, constant(0), 0.0 * codes, gate_error=error)
+            self.clean[op] = ValueCode("one-hot", vector, codes, constant(0), 0.0 * codes, gate_error=error)
         else:
-            self.clean[op] = Code(
+            self.clean[op] = ValueCode(
                 "numbered", self.real, 0 * codes, vector, codes + 1.0, scalar_error=error, floor=0.5
             )
 
-    def _embed(self, op: SOp) -> None:
+    def _embed(self, op: Op) -> None:
         source = self.layout.sources.get(op, (op,))[0]
         codes = (
             np.arange(len(self.tables.values[op])) if op is tokens or op is indices else self.tables.maps[op]
@@ -99,7 +100,7 @@ class Assembly:
         else:
             self._store(op, self.builder.position(self._rows(op, np.r_[-1, codes])))
 
-    def _look_up(self, op: SOp) -> None:
+    def _look_up(self, op: Op) -> None:
         stage = self.layout.stage[op]
         sources = self.layout.sources.get(op, (op,))
         inputs = [(self.raw if self.layout.stage[each] == stage else self.clean)[each] for each in sources]
@@ -154,24 +155,26 @@ class Assembly:
         rows = gates if not point_of.any() else np.hstack([gates, points]) if gate_of.any() else points
         return concat(self.clean[op.values].gates, self.bos) @ rows
 
-    def _head_code(self, op: Attend, written: Affine, weight_error: float) -> Code:
+    def _head_code(self, op: Attend, written: Affine, weight_error: float) -> ValueCode:
         if not isinstance(op, Aggregate):
             counts = np.arange(len(self.tables.values[op]))
-            return Code("1 / (count + 1)", self.real, 0 * counts, written, 1 / (counts + 1), 0, weight_error)
+            return ValueCode(
+                "1 / (count + 1)", self.real, 0 * counts, written, 1 / (counts + 1), 0, weight_error
+            )
         gate_of, point_of = self._spelling(op)
         # With one key at most, the weights cannot be uneven.
         widest = max(1, self.tables.widest[op])
         error = (weight_error if widest > 1 else EPSILON) + self.clean[op.values].gate_error
         if not point_of.any():
-            return Code("one-hot", written, gate_of, constant(0), point_of, error, shortfall=1 / widest)
+            return ValueCode("one-hot", written, gate_of, constant(0), point_of, error, shortfall=1 / widest)
         scalar_error = error * np.abs(point_of).max()
         if not gate_of.any():
-            return Code("number", self.real, gate_of, written, point_of, 0, scalar_error)
-        return Code(
+            return ValueCode("number", self.real, gate_of, written, point_of, 0, scalar_error)
+        return ValueCode(
             "number or flag", written[:-1], gate_of, written[-1], point_of, error, scalar_error, 1 / widest
         )
 
-    def _require_room(self, op: SOp, width: int) -> None:
+    def _require_room(self, op: Op, width: int) -> None:
         per_dimension = 4 * self.layout.n_heads * self._d_head + 2 * max(self._units.values(), default=0)
         if self.layout.n_layers * (self.builder.d_model + width) * per_dimension > MAX_WEIGHTS:
             reason = f"it takes the model past the limit of {MAX_WEIGHTS:,} weights"

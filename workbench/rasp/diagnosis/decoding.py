@@ -8,7 +8,7 @@ import probes
 from workbench.rasp.compiler.weights import ONE_HOT_VALUES
 from workbench.rasp.diagnosis.sites import TransformerSites
 from workbench.rasp.diagnosis.tracing import TracedSample
-from workbench.rasp.language import Attend, SOp
+from workbench.rasp.graph import Attend, Op
 from workbench.rasp.values import is_number
 
 DECODED = 0.95
@@ -51,13 +51,13 @@ def decodes(score: pd.Series, control: pd.Series) -> pd.Series:
     return (score >= DECODED) & (1 - score <= ((1 - control) / 2).clip(lower=0.01))
 
 
-def _varies(sample: TracedSample, op: SOp) -> bool:
+def _varies(sample: TracedSample, op: Op) -> bool:
     """Whether there is enough besides its commonest value to fit and score a probe on."""
     codes = sample.trace.codes[op]
     return int(((codes != codes[sample.real].mode().values) & sample.real).any(1).sum()) >= 20
 
 
-def _labels(sample: TracedSample, op: SOp) -> Tensor:
+def _labels(sample: TracedSample, op: Op) -> Tensor:
     """Numbers are regressed on, and anything else is classified."""
     codes, values = sample.trace.codes[op].clamp(min=0), sample.values[op]
     seen = codes[sample.real].unique().tolist()

@@ -1,6 +1,5 @@
 """The verdict on whether a model runs a program, and its evidence."""
 
-import textwrap
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,11 +12,12 @@ from torch import Tensor, nn
 from probes import theme
 from workbench.diagnosis import UNDETERMINED, Diagnosis
 from workbench.diagnosis.gathering import plain
-from workbench.diagnosis.wording import LINE
+from workbench.diagnosis.printing import Brief
+from workbench.diagnosis.wording import listed
 from workbench.errors import InputError, Unsupported
 from workbench.findings import Figure
 from workbench.models.transformer import HookedTransformer
-from workbench.rasp.diagnosis.decoding import CONTROLS, DECODED, decode_variables
+from workbench.rasp.diagnosis.decoding import DECODED, decode_variables
 from workbench.rasp.diagnosis.heads import MATCH, match_heads
 from workbench.rasp.diagnosis.sites import TransformerSites
 from workbench.rasp.diagnosis.swaps import FOLLOWED, swap_variables
@@ -28,8 +28,14 @@ from workbench.subject import Subject
 
 AGREES = 0.95
 SEQUENCES, FEWEST_SEQUENCES = 1000, 200
+_ANSWERS = {
+    "the program": "the model runs the RASP program `{}`, head for head and variable for variable.",
+    "part of the program": "the model gives the answers of the RASP program `{}`, and has some of its heads.",
+    "not the program": "the model solves its task, but not in the way that the RASP program `{}` does.",
+    UNDETERMINED: "the model neither solves its task nor gives the answers of the RASP program `{}`.",
+}
 CAPTION = (
-    "The best head or site for each selector and variable. Dashed lines are the bars to clear. The "
+    "The best head or site for each selector and variable. A bar past the dashed line passes. The "
     "controls are even attention and an untrained model; token, position, shuffled labels and an untrained "
     "model; and no edit and a random edit of the same size."
 )
@@ -54,6 +60,7 @@ class Hypothesis(Diagnosis):
     all_sites: pd.DataFrame = field(repr=False)
     task: Rasp = field(repr=False)
     theory: Rasp = field(repr=False)
+    """The program under test, as a task."""
 
     @property
     def accepted(self) -> bool:
@@ -93,11 +100,21 @@ class Hypothesis(Diagnosis):
             f"{heads} selectors have a head, {decoding} variables decode, and {swaps} swaps work"
         )
 
-    def _study_text(self) -> str:
-        tables = self.heads, self.decoding.drop(columns=CONTROLS), self.swaps
-        shown = [table.to_string(index=False, float_format="{:.3f}".format) for table in tables if len(table)]
-        verdict = f"{textwrap.fill(self.summary(), LINE)}\nmechanism: {self.mechanism}"
-        return "\n\n".join([f"{verdict}\naccuracy: {self.accuracy:.4g}", *shown])
+    def _study_brief(self) -> Brief:
+        def scores(table: pd.DataFrame, name: str, score: str) -> str:
+            pairs = [f"`{row[name]}` {row[score]:.2f}" for _, row in table.iterrows()]
+            return f"{table.passed.sum()} of {len(table)} pass" + (
+                f" ({listed(pairs, 4)})." if pairs else "."
+            )
+
+        evidence = [
+            f"It gives the program's answer {self.agreement:.1%} of the time.",
+            f"Does a head attend as each selector says? {scores(self.heads, 'selector', 'overlap')}",
+            f"Can a linear probe read each variable? {scores(self.decoding, 'variable', 'score')}",
+            "Does swapping a variable change the answers as it should? "
+            f"{scores(self.swaps, 'variable', 'followed')}",
+        ]
+        return Brief(f"{self.mechanism}: {_ANSWERS[self.mechanism].format(self.program)}", evidence)
 
     def _study_figures(self) -> tuple[Figure, ...]:
         return (Figure("evidence", self.plot(), self.scores, CAPTION),)
@@ -181,7 +198,7 @@ def tested(subject: Subject[Rasp], sample: TracedSample) -> Hypothesis:
     heads, probed = match_heads(sites, sample), decode_variables(sites, sample)
     given = subject.answers(sample.batch)
     return Hypothesis(
-        program=sample.layout.names[sample.theory.definition],
+        program=sample.layout.names[sample.program_task.definition],
         accuracy=share_right(given, sample.batch.targets),
         agreement=share_right(given, sample.expected(sample.trace.codes)),
         heads=_best(heads, "selector", heads.overlap - 1e-3 * (heads.layer - heads.program_layer).abs()),
@@ -190,7 +207,7 @@ def tested(subject: Subject[Rasp], sample: TracedSample) -> Hypothesis:
         all_heads=heads,
         all_sites=probed,
         task=subject.task,
-        theory=sample.theory,
+        theory=sample.program_task,
         subject=subject,
     )
 

@@ -16,7 +16,7 @@ from probes.causal.subspaces import random_subspace
 from workbench.diagnosis.editing import answers_with
 from workbench.rasp.diagnosis.sites import TransformerSites
 from workbench.rasp.diagnosis.tracing import TracedSample, share_right
-from workbench.rasp.language import Attend, SOp
+from workbench.rasp.graph import Attend, Op
 from workbench.rasp.values import is_number
 from workbench.task import UNSCORED
 
@@ -66,12 +66,12 @@ def swap_variables(sites: TransformerSites, sample: TracedSample) -> pd.DataFram
     return pd.DataFrame(rows, columns=COLUMNS)
 
 
-def _counterfactual(sample: TracedSample, op: Attend) -> tuple[dict[SOp, Tensor], Tensor]:
+def _counterfactual(sample: TracedSample, op: Attend) -> tuple[dict[Op, Tensor], Tensor]:
     """All variables after the swap, and the answers that it changes. A shorter donor is repeated."""
     real = sample.real
     places = torch.arange(real.shape[1]) % real.sum(1, keepdim=True)
     donated = sample.trace.codes[op].gather(1, places).roll(1, 0)
-    swapped = sample.theory.evaluator(sample.batch.tokens[:, 1:], real, {op: donated}).codes
+    swapped = sample.program_task.evaluator(sample.batch.tokens[:, 1:], real, {op: donated}).codes
     before, after = sample.expected(sample.trace.codes), sample.expected(swapped)
     # A trained model cannot give an answer that never occurs, such as a default that no input reaches.
     return swapped, after.where((after != before) & torch.isin(after, before), UNSCORED)
@@ -79,8 +79,8 @@ def _counterfactual(sample: TracedSample, op: Attend) -> tuple[dict[SOp, Tensor]
 
 def _shifts(
     sample: TracedSample,
-    ops: Sequence[SOp],
-    swapped: Mapping[SOp, Tensor],
+    ops: Sequence[Op],
+    swapped: Mapping[Op, Tensor],
     sites: Mapping[str, Tensor],
     fit: slice,
 ) -> dict[str, Float[Tensor, "batch pos d_model"]]:

@@ -8,6 +8,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from workbench.errors import InputError, Unsupported
+from workbench.rasp.graph import Op
 from workbench.rasp.language import SOp
 from workbench.rasp.task import Rasp, as_labels
 from workbench.rasp.values import identity, numbering
@@ -16,20 +17,20 @@ from workbench.task import UNSCORED
 
 
 class TracedSample:
-    """Sequences on which `theory`, the program under test, is defined. `real` has no BoS column."""
+    """Sequences on which `program_task`, the program under test, is defined. `real` has no BoS column."""
 
     def __init__(self, subject: Subject[Rasp], program: SOp | str | None, n: int) -> None:
-        self.task = theory = subject.task
-        if program is not None or type(theory) is not Rasp:
+        self.task = program_task = subject.task
+        if program is not None or type(program_task) is not Rasp:
             # A plain task, since a subclass's own `label` need not give the program's answers.
-            settings = {name: getattr(theory, name) for name in Rasp.model_fields}
-            settings["program"] = theory.definition if program is None else program
-            theory = Rasp(**settings)
-        self.theory = theory
-        self.layout, self.values = theory.evaluator.layout, theory.evaluator.tables.values
+            settings = {name: getattr(program_task, name) for name in Rasp.model_fields}
+            settings["program"] = program_task.definition if program is None else program
+            program_task = Rasp(**settings)
+        self.program_task = program_task
+        self.layout, self.values = program_task.evaluator.layout, program_task.evaluator.tables.values
         batch = replace(subject.sample(n, stream=0), latents={})
         try:
-            outputs = theory.label(batch.tokens, batch.mask).targets
+            outputs = program_task.label(batch.tokens, batch.mask).targets
         except InputError as error:
             raise Unsupported(f"the program cannot read the task's inputs: {error}") from None
         if outputs.shape != batch.targets.shape:
@@ -39,11 +40,11 @@ class TracedSample:
             raise Unsupported(
                 f"the program is undefined on {1 - len(self.batch) / n:.0%} of the task's sequences"
             )
-        self.trace = theory.trace(self.batch)
-        self.real = self.trace.codes[theory.definition] >= 0
+        self.trace = program_task.trace(self.batch)
+        self.real = self.trace.codes[program_task.definition] >= 0
 
-    def expected(self, codes: Mapping[SOp, Tensor]) -> Int[Tensor, "batch pos"]:
-        return as_classes(codes[self.theory.definition], self.theory, self.task)
+    def expected(self, codes: Mapping[Op, Tensor]) -> Int[Tensor, "batch pos"]:
+        return as_classes(codes[self.program_task.definition], self.program_task, self.task)
 
 
 def share_right(given: Tensor, wanted: Tensor) -> float:
@@ -52,11 +53,11 @@ def share_right(given: Tensor, wanted: Tensor) -> float:
 
 
 def as_classes(
-    outputs: Int[Tensor, "batch pos"], theory: Rasp, task: Rasp
+    outputs: Int[Tensor, "batch pos"], program_task: Rasp, task: Rasp
 ) -> Int[Tensor, "batch pos_and_bos"]:
     """A program's outputs as the task's classes. One that it lacks is `n_classes`, which no model gives."""
     # True may stand for 1, unless the task has both.
     same, equal = numbering(task.classes), {value: number for number, value in enumerate(task.classes)}
-    classes = [same.get(identity(value), equal.get(value, task.n_classes)) for value in theory.classes]
+    classes = [same.get(identity(value), equal.get(value, task.n_classes)) for value in program_task.classes]
     table = torch.tensor(classes, device=outputs.device)
     return as_labels(table[outputs.clamp(min=0)].where(outputs >= 0, -1))

@@ -16,7 +16,7 @@ _LOST = 0.8
 
 
 @dataclass(frozen=True, eq=False)
-class Risk:
+class ErrorCurve:
     """A logistic curve that levels off at `ceiling`, the error rate of a model that is lost."""
 
     counted: Int[np.ndarray, " symbol"]
@@ -27,7 +27,9 @@ class Risk:
     ceiling: float
 
     @classmethod
-    def fit(cls, symbols: Symbols, margins: Float[np.ndarray, "batch pos"], blind_error: float) -> "Risk":
+    def fit(
+        cls, symbols: Symbols, margins: Float[np.ndarray, "batch pos"], blind_error: float
+    ) -> "ErrorCurve":
         """A margin is the right answer's lead in logits.
 
         A good model makes too few errors to show a trend, so its near misses give the slopes.

@@ -18,7 +18,7 @@ _STREAM, _SAMPLED = 108, 64
 
 
 @dataclass(frozen=True, eq=False)
-class Reader:
+class TypedInput:
     subject: Subject
     _drawn: dict[tuple[int, ...], Batch] = field(default_factory=dict)
     """Sampled inputs by their typed tokens. Their answers are known, whatever `label` can do."""
