@@ -26,6 +26,7 @@ from workbench.task import Task
 UNDETERMINED = "undetermined"
 FORMAT_VERSION = 1
 QUESTION = "What does this model compute, and where does it fail?"
+_OPENING = ("shifts", "circuit", "variables")
 _OUTCOMES = ("accuracy", "shifts", "failures")
 _NO_STUDY = "none of the built-in studies covers this task"
 
@@ -106,11 +107,14 @@ class Diagnosis(Result):
         """The content of the page: what was found, then the evidence."""
         subject, found, study = self.results.subject, self.results.values(), self._study_brief()
         sections = [Section(one.title, (one.summary(), *one.items())) for one in found]
-        told = [self.results[name].summary() for name in ("accuracy", "shifts") if self.results.get(name)]
+        answer = study.answer if study else Diagnosis.summary(self)
+        told = [
+            answer,
+            *(one.summary() for one in found if one.name in _OPENING + ("accuracy",) * bool(study)),
+        ]
         if study:
             evidence = (Listing(item) if "\n" in item else item for item in study.evidence)
             sections.insert(0, Section("The algorithm", (*self._study_figures(), *evidence)))
-        told = [study.answer, *told] if study else [*told, self.reason]
         if self.left_out:
             sections.append(Section("What is left out", tuple(self._absent())))
         size = sum(weight.numel() for weight in subject.model.parameters())
@@ -124,7 +128,9 @@ class Diagnosis(Result):
         )
         sections.append(Section("The model and the task", (facts,)))
         title = title or f"Diagnosis of a model on {type(subject.task).__name__}"
-        return Chapter("diagnosis", title, self.warning or " ".join(told), tuple(sections), question=QUESTION)
+        return Chapter(
+            "diagnosis", title, self.warning or "\n\n".join(told), tuple(sections), question=QUESTION
+        )
 
     def write_html(self, path: str | Path, title: str | None = None) -> None:
         """Write one page that opens offline, with the numbers behind each figure inside it."""

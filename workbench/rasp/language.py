@@ -4,13 +4,16 @@ import copy
 import operator
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from workbench.errors import InputError, unknown
-from workbench.rasp import display, graph
+from workbench.rasp import graph
 from workbench.rasp.graph import PREDICATES, function_name
 from workbench.rasp.interpreter import Evaluation
 from workbench.rasp.layout import Layout
+
+if TYPE_CHECKING:
+    from workbench.rasp.display import Flow, Selection
 
 
 def _binary(function: Callable[[Any, Any], Any], symbol: str, reflected: bool = False) -> Any:
@@ -67,9 +70,12 @@ class SOp(graph.Op):
         """The heads that its busiest layer needs, given a BoS token."""
         return self.layout.n_heads
 
-    def flow(self, sequence: Iterable[Any], causal: bool = False) -> display.Flow:
+    def flow(self, sequence: Iterable[Any], causal: bool = False) -> "Flow":
         """Every head and variable on an example, layer by layer. It displays in a notebook."""
-        return display.flow(self.layout, sequence, causal)
+        # Drawing loads torch and Plotly, which running a program does not need.
+        from workbench.rasp.display import flow
+
+        return flow(self.layout, sequence, causal)
 
     def __repr__(self) -> str:
         return self.layout.listing()
@@ -119,9 +125,11 @@ class Selector(graph.Condition):
 
     parts: tuple["Selector", ...]
 
-    def __call__(self, sequence: Iterable[Any], causal: bool = False) -> display.Selection:
+    def __call__(self, sequence: Iterable[Any], causal: bool = False) -> "Selection":
         """A list of rows, one per query, which a notebook shows as a matrix."""
-        return display.selection(self, sequence, causal)
+        from workbench.rasp.display import selection
+
+        return selection(self, sequence, causal)
 
     def __and__(self, other: "Selector") -> "Selector":
         return Combination("&", self, other)

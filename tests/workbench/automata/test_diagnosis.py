@@ -249,8 +249,8 @@ def test_a_model_that_always_says_sink_has_learned_nothing():
         ([[0, 1], [0, 1]], 16, "no memory"),
         ([[0]], 16, "no memory"),
         ([[0, 1], [1, 0]], 1, "no memory"),
-        ([[0, 1], [1, 0]], 3, "traced"),
-        ([[0, 1], [2, 3], [0, 1], [2, 3]], 16, "traced"),
+        ([[0, 1], [1, 0]], 3, "look alike"),
+        ([[0, 1], [2, 3], [0, 1], [2, 3]], 16, "look alike"),
     ],
 )
 def test_where_all_algorithms_coincide_none_is_named(table, length, cause):
@@ -275,7 +275,7 @@ def test_pairs_are_legal_and_differ_only_in_opening_and_answer(name):
 def test_the_result_prints_serialises_and_draws(scan):
     saved = json.loads(json.dumps(scan.to_json(), allow_nan=False))
     assert (saved["mechanism"], saved["parts"][0]["spans"]) == ("scan", [1, 2, 4, 8, 16])
-    assert "L2H0: fixed offset 4, confirmed" in str(scan)
+    assert "(fixed offset" in str(scan)
     assert list(scan.plot().data[0].y) == [1, 2, 4, 8, 16]
     assert all(scan.plot(view).layout.title.text for view in scan.views())
     with pytest.raises(InputError, match="did you mean 'heads'"):

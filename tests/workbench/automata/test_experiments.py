@@ -42,7 +42,7 @@ def test_the_recorded_calibration_is_what_the_diagnosis_gives(tmp_path):
     assert claims.diagnosis_is_right(fresh).verdict == "reproduced"
 
 
-@pytest.mark.parametrize("question", [*recorded.QUESTIONS, "default"])
+@pytest.mark.parametrize("question", [*recorded.QUESTIONS, "length"])
 def test_a_recorded_sweep_comes_from_the_shipped_file(question):
     sweep, runs = recorded.recorded(question)
     assert sweep.file == (DATA / "sweeps" / f"automata-{question}.toml").read_text()
@@ -77,7 +77,7 @@ def verdicts(section):
 def test_the_section_on_depth_follows_its_sweep(monkeypatch, top, verdict):
     planted = planted_sweep("depth", lambda runs: top - (runs["n_layers"] == 1) / 10)
     monkeypatch.setattr(depth, "recorded", lambda _: planted)
-    assert verdicts(depth.depth_section()) == [verdict, "not reproduced"]
+    assert verdicts(depth.depth_section()) == [verdict, "not tested at this scale"]
 
 
 @pytest.mark.parametrize(("harm", "verdict"), [(0.5, "reproduced"), (0, "not reproduced")])

@@ -63,7 +63,7 @@ def test_verifying_runs_the_given_model_on_fresh_sequences(bracket, task):
 def test_faithfulness_is_scored_on_sequences_that_were_not_fitted(task):
     with (
         patch("workbench.counting.diagnosis.fit_formulas", wraps=fit_formulas) as fitting,
-        patch("workbench.counting.diagnosis.FormulaRun.of", wraps=Outcome.of) as scoring,
+        patch("workbench.counting.diagnosis.FormulaRun.of", wraps=FormulaRun.of) as scoring,
     ):
         diagnose(construct(task), task)
     tokens = torch.cat([fitting.call_args.args[1].tokens, scoring.call_args.args[2].tokens])

@@ -29,14 +29,14 @@ def encoder_section(code: RegionCode, attention: AttentionProfile) -> Section:
                 code.plot_projection(),
                 code.projection,
                 "Each point is a 1-token at the encoder's output, in the plane in which the regions' means "
-                "differ most.",
+                "differ most. Separate clusters mean that the encoder tells the regions apart.",
             ),
             Figure(
                 "region-probe",
                 code.probe.plot(),
                 code.probe.table,
-                "Logistic probes, fitted on three quarters of the sequences and scored on the rest, with 95% "
-                "intervals.",
+                "A bar well above its controls means that the region can be read there. Logistic probes, "
+                "fitted on three quarters of the sequences and scored on the rest, with 95% intervals.",
             ),
             "The test is causal. We take a single 1, and replace the part of its vector that lies in the "
             "span of the region means by another region's mean. If the decoder counts by this code, one "

@@ -108,7 +108,8 @@ class Hypothesis(Diagnosis):
             )
 
         evidence = [
-            f"It gives the program's answer {self.agreement:.1%} of the time.",
+            f"{self.program} is {'accepted' if self.accepted else 'rejected'} by the three tests below. The "
+            f"model gives its answer {self.agreement:.1%} of the time.",
             f"Does a head attend as each selector says? {scores(self.heads, 'selector', 'overlap')}",
             f"Can a linear probe read each variable? {scores(self.decoding, 'variable', 'score')}",
             "Does swapping a variable change the answers as it should? "
