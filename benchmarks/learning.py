@@ -18,7 +18,7 @@ from workbench.training.loop import train
 SEEDS = (0, 1, 2)
 AUTOMATA = ("parity", "C3", "flipflop", "grid9", "dyck", "D8")
 ROWS = {
-    "Counting, length 512": ([("counting", 512)], 0.95, 2, 150),
+    "Counting, length 512": ([("counting", 512)], 0.95, 2, 120),
     "Six automata, length 32": ([(name, 32) for name in AUTOMATA], 0.99, 3, 30),
     "Counting, length 64": ([("counting", 64)], 0.99, 2, 30),
 }
@@ -93,6 +93,10 @@ def run(workers: int) -> int:
             "{row}: {side} {task} seed {seed}, {seconds:.1f} s, {accuracy:.2%}".format(**result), flush=True
         )
         results.append(result)
+    return table(results)
+
+
+def table(results: list[dict[str, Any]]) -> int:
     print(
         "\n| Task | Accuracy | Default | First release | Ratio | Target | Plain AdamW |\n" + "|---" * 7 + "|"
     )

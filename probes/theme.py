@@ -39,6 +39,7 @@ _AXIS = {
     "automargin": True,
     "title": {"standoff": 8},
 }
+_COLOUR_BAR = {"thickness": 12, "outlinewidth": 0, "title": {"side": "right"}}
 TEMPLATE = go.layout.Template(
     layout={
         "font": {"family": "Inter, Helvetica, Arial, sans-serif", "size": 13, "color": INK},
@@ -47,13 +48,14 @@ TEMPLATE = go.layout.Template(
         "modebar": {"remove": ["sendChartToCloud"]},
         "colorway": PALETTE,
         "colorscale": {"sequential": SEQUENTIAL, "diverging": DIVERGING},
+        "coloraxis": {"colorbar": _COLOUR_BAR},
         "paper_bgcolor": "white",
         "plot_bgcolor": "white",
         "margin": {"l": 60, "r": 20, "b": 50},
         "xaxis": _AXIS | {"showgrid": False},
         "yaxis": _AXIS,
     },
-    data={"heatmap": [go.Heatmap(colorscale=SEQUENTIAL, colorbar={"thickness": 12, "outlinewidth": 0})]},
+    data={"heatmap": [go.Heatmap(colorscale=SEQUENTIAL, colorbar=_COLOUR_BAR)]},
 )
 
 

@@ -200,8 +200,7 @@ class Task(Settings):
 
     def quick_recipe(self) -> dict[str, Any]:
         """Changes to `default_recipe` for a run that is given no `steps`, and ends once it has learned."""
-        # On a fixed training set, the batches' accuracy says nothing of held-out inputs.
-        if "steps" in self.default_recipe() or self.for_training() != self:
+        if "steps" in self.default_recipe():
             return {}
         return {"stop_at": 0.999, "block_steps": 10, "warmup": 20, "optimizer": "muon", "weight_decay": 0.1}
 

@@ -1,13 +1,16 @@
 """`python -m workbench decompile MODEL [--task FILE.py:TASK] [--out DIR]`"""
 
 import argparse
-import sys
-from contextlib import redirect_stdout
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from workbench.arguments import Parser
-from workbench.commands.opening import add_model_arguments, open_model
-from workbench.user_code import reported
+from workbench.commands.opening import add_model_arguments, print_result
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from workbench.task import Task
 
 
 def main(arguments: list[str]) -> None:
@@ -20,19 +23,11 @@ def main(arguments: list[str]) -> None:
     parser.add_argument(
         "--agreement", type=float, default=0.99, help="the share of sequences to match; default: 0.99"
     )
-    parser.add_argument("--seed", type=int, default=0, help="fixes the sequences that are drawn")
-    parser.add_argument("--effort", type=float, default=1.0, help="scales the search; default: 1")
     given = parser.parse_args(arguments)
-    # Standard output holds the program alone, whatever a user's code prints.
-    with reported(), redirect_stdout(sys.stderr):
-        text = _decompiled(given)
-    print(text)
+    print_result(given, _decompiled)
 
 
-def _decompiled(given: argparse.Namespace) -> str:
-    model, task, caveat = open_model(given)
-    if caveat:
-        print(f"notice: {caveat}")
+def _decompiled(given: argparse.Namespace, model: "nn.Module", task: "Task") -> str:
     from workbench.decompiler.passes import decompile
     from workbench.decompiler.saving import require_room
 

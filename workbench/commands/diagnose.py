@@ -2,15 +2,18 @@
 
 import argparse
 import json
-import sys
-from contextlib import redirect_stdout
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from workbench.arguments import Parser
-from workbench.commands.opening import add_model_arguments, open_model
+from workbench.commands.opening import add_model_arguments, print_result
 from workbench.errors import InputError
 from workbench.studies import diagnose
-from workbench.user_code import reported
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from workbench.task import Task
 
 
 def main(arguments: list[str]) -> None:
@@ -22,21 +25,13 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--details", action="store_true", help="print all the evidence, and not one screen")
     parser.add_argument("--json", action="store_true", help="print JSON alone")
     parser.add_argument("--html", type=Path, metavar="PAGE", help="also write one page that opens offline")
-    parser.add_argument("--seed", type=int, default=0, help="fixes the sequences that are drawn")
-    parser.add_argument("--effort", type=float, default=1.0, help="scales their number; default: 1")
     given = parser.parse_args(arguments)
     if given.html and given.html.is_dir():
         raise InputError(f"{given.html} is a folder; name a file, such as {given.html / 'page.html'}")
-    # Standard output holds the diagnosis alone, whatever a user's code prints.
-    with reported(), redirect_stdout(sys.stderr):
-        text = _diagnosed(given)
-    print(text)
+    print_result(given, _diagnosed)
 
 
-def _diagnosed(given: argparse.Namespace) -> str:
-    model, task, caveat = open_model(given)
-    if caveat:
-        print(f"notice: {caveat}")
+def _diagnosed(given: argparse.Namespace, model: "nn.Module", task: "Task") -> str:
     from workbench.devices import default_device
     from workbench.threads import free_threads
 

@@ -1,13 +1,16 @@
 """What `MODEL` and `--task` mean on the command line."""
 
 import argparse
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from workbench.arguments import Parser
 from workbench.errors import InputError
 from workbench.studies import load
-from workbench.user_code import load_object, load_task
+from workbench.user_code import load_object, load_task, reported
 
 if TYPE_CHECKING:
     from torch import nn
@@ -25,6 +28,8 @@ def add_model_arguments(parser: Parser) -> None:
         "or FILE.py:FUNCTION for a function that returns a module",
     )
     parser.add_argument("--task", metavar="FILE.py:TASK", help="needed unless a run names a built-in task")
+    parser.add_argument("--seed", type=int, default=0, help="fixes the sequences that are drawn")
+    parser.add_argument("--effort", type=float, default=1.0, help="scales the work done; default: 1")
     parser.add_device()
     flag, group = argparse.BooleanOptionalAction, parser.add_argument_group("what a checkpoint cannot say")
     group.add_argument("--causal", action=flag, help="whether a position sees only earlier ones")
@@ -33,6 +38,18 @@ def add_model_arguments(parser: Parser) -> None:
     group.add_argument("--positions", metavar="NAME", help="learned, none, sinusoidal, rotary or alibi")
     group.add_argument("--attn-scale", type=float, metavar="X", help="what attention scores are divided by")
     group.add_argument("--key", help="which of several state dicts in the file")
+
+
+def print_result(
+    given: argparse.Namespace, work: "Callable[[argparse.Namespace, nn.Module, Task], str]"
+) -> None:
+    """Standard output holds what `work` makes of the model alone, whatever a user's code prints."""
+    with reported(), redirect_stdout(sys.stderr):
+        model, task, caveat = open_model(given)
+        if caveat:
+            print(f"notice: {caveat}")
+        text = work(given, model, task)
+    print(text)
 
 
 def open_model(given: argparse.Namespace) -> "tuple[nn.Module, Task, str | None]":

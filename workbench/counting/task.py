@@ -221,7 +221,10 @@ class Counting(Task):
     def quick_recipe(self) -> dict[str, Any]:
         # An exact count of hundreds takes many times longer for each further point of accuracy.
         target = round(min(0.994, max(0.96, 1 - self.length / 12_800)), 3)
-        return {"stop_at": target, "block_steps": 10, "warmup": 20, "lr": 0.01, "full_rate_length": 40}
+        # Long inputs need a gentler Muon, and short ones stall more often at the higher AdamW rate.
+        lr, full_rate_length = (0.01, 40) if self.length <= 128 else (0.02, 24)
+        limit = {"stop_at": target, "block_steps": 10, "warmup": 20}
+        return limit | {"lr": lr, "full_rate_length": full_rate_length}
 
     @property
     def _queries(self) -> range:

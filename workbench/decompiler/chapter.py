@@ -82,7 +82,10 @@ def _every_model(table: pd.DataFrame, tried: pd.DataFrame, recorded: dict[str, s
         f"ours need to hold only at the lengths of training, and our bar of {MOST_TERMS} terms was not fixed "
         "in advance"
     )
-    sizes = "Grey is the whole model. The other dot is the shortest program found at 99% agreement."
+    sizes = (
+        "Grey is the whole model. The other dot is the shortest program found at 99% agreement: the further "
+        "left, the more was cut."
+    )
     caption = (
         "Agreement is the share of fresh sequences on which all answers are the model's. Mistakes matched "
         "is the share of the model's wrong answers that the program gives too. Times are CPU seconds on one "

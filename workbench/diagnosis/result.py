@@ -145,9 +145,8 @@ class Diagnosis(Result):
     def details(self) -> str:
         """Every kind of evidence in full, as text. Printing the diagnosis shows one screen of it."""
         study = self._study_brief()
-        first = [
-            textwrap.fill(text, LINE) for text in (self.warning or "" if study else self.reason,) if text
-        ]
+        lead = self.warning if study else self.reason
+        first = [textwrap.fill(lead, LINE)] if lead else []
         blocks = [
             "\n".join([found.title, textwrap.fill(found.summary(), LINE), *map(bullet, found.lines())])
             for found in self.results.values()
@@ -158,11 +157,9 @@ class Diagnosis(Result):
     def __str__(self) -> str:
         if (study := self._study_brief()) is None:
             return str(self._general_brief())
-        warning = f"{textwrap.fill(self.warning, LINE)}\n\n" if self.warning else ""
-        shifts = None if study.failures or self.subject is None else self.results.get("shifts")
-        return warning + str(
-            replace(study, failures=[shifts.summary(), *shifts.worst()]) if shifts else study
-        )
+        if not study.failures and self.subject and (shifts := self.results.get("shifts")):
+            study = replace(study, failures=[shifts.summary(), *shifts.worst()])
+        return f"{textwrap.fill(self.warning, LINE)}\n\n{study}" if self.warning else str(study)
 
     def _general_brief(self) -> Brief:
         found = dict(self.results.items())
@@ -170,9 +167,9 @@ class Diagnosis(Result):
         failures = [opening(found[name].summary()) for name in _OUTCOMES[1:] if name in found]
         if "failures" in found:
             failures += [*map(str, found["failures"].rules[:1]), *found["failures"].told_examples(1)]
-        absent = (
-            [f"Left out: {listed(map(repr, self.left_out))}; .left_out says why."] if self.left_out else []
-        )
+        absent = [f"Left out. {told}" for told in self._absent()]
+        if len(absent) > 2:
+            absent = [f"Left out: {listed(self.left_out)}. The reasons are in the details."]
         return Brief(Diagnosis.summary(self), evidence + absent, failures)
 
     def _absent(self) -> list[str]:
@@ -193,11 +190,7 @@ class Diagnosis(Result):
             for x, y in zip(range(len(trace.y)) if trace.x is None else trace.x, trace.y, strict=False)
         ]
         table = pd.DataFrame(points, columns=["series", "x", "y"])
-        return (
-            Figure(
-                "verdict", plot, table, "The study's main figure, for the answer at the top of this page."
-            ),
-        )
+        return (Figure("verdict", plot, table, "The evidence for the answer above."),)
 
     def _study_brief(self) -> Brief | None:
         """What a study prints in place of the general evidence."""

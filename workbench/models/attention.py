@@ -14,7 +14,6 @@ from workbench.models.stack_config import StackConfig
 Stream = Float[Tensor, "batch pos d_model"]
 Heads = Float[Tensor, "batch pos head d_head"]
 KeyMask = Bool[Tensor, "#batch key"] | None
-SHORT_PAST = 48
 
 
 class Attention(nn.Module):
@@ -77,9 +76,7 @@ class SelfAttention(Attention):
         q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
 
         scale = 1 / self.cfg.attn_scale
-        # The fused kernel's cost per head outweighs a few queries on a short past.
-        few = past is not None and q.is_cpu and k.shape[2] <= SHORT_PAST
-        if self.hook_attn_scores.hooked or self.hook_pattern.hooked or under_vmap() or few:
+        if self.hook_attn_scores.hooked or self.hook_pattern.hooked or under_vmap():
             z = self._pattern((q * scale) @ k.mT + self._bias(q, k, mask)) @ v
         elif (
             mask is None and self.cfg.window is None and self.cfg.positions != "alibi" and q.shape == k.shape

@@ -1,7 +1,6 @@
 """The parts of a transformer other than attention, and the block that joins them."""
 
 from functools import partial
-from itertools import repeat
 from typing import Any
 
 import torch
@@ -16,8 +15,6 @@ from workbench.models.positions import places
 from workbench.models.stack_config import StackConfig
 
 EPSILON = 1e-5
-SMALL_VOCABULARY = 64
-CACHED_ENTRIES, FEWEST_ROWS = 2**18, 1024
 ACTIVATIONS: dict[str, Any] = {
     "relu": F.relu,
     "gelu": F.gelu,
@@ -31,9 +28,6 @@ class Embed(nn.Module):
         self.W_E = parameter(d_vocab, d_model)
 
     def forward(self, tokens: Int[Tensor, "*rows"]) -> Float[Tensor, "*rows d_model"]:
-        # With few rows, the gradient of a matrix product is far cheaper than that of a lookup.
-        if torch.is_grad_enabled() and len(self.W_E) <= SMALL_VOCABULARY:
-            return self.one_hot(tokens) @ self.W_E
         return _look_up(tokens, self.W_E)
 
     def one_hot(self, tokens: Int[Tensor, "*rows"]) -> Float[Tensor, "*rows vocab"]:
@@ -71,9 +65,7 @@ class Unembed(nn.Module):
         self.W_U, self.b_U = parameter(d_model, d_vocab_out), parameter(d_vocab_out)
 
     def forward(self, x: Float[Tensor, "*rows d_model"]) -> Float[Tensor, "*rows classes"]:
-        # With few classes, the weight's gradient is several times faster in this layout.
-        few = torch.is_grad_enabled() and len(self.b_U) <= SMALL_VOCABULARY
-        return F.linear(x, self.W_U.T.contiguous() if few else self.W_U.T, self.b_U)
+        return F.linear(x, self.W_U.T, self.b_U)
 
 
 class Norm(nn.Module):
@@ -103,34 +95,8 @@ class MLP(nn.Module):
         self.act_fn = ACTIVATIONS[cfg.act_fn]
 
     def forward(self, x: Float[Tensor, "*rows d_model"]) -> Float[Tensor, "*rows d_model"]:
-        if not (self.hook_pre.hooked or self.hook_post.hooked):
-            return self.unwatched(x.reshape(-1, x.shape[-1]), self.W_in, self.b_in, self.b_out).view(x.shape)
         pre = self.hook_pre(F.linear(x, self.W_in.T, self.b_in))
         return F.linear(self.hook_post(self.act_fn(pre)), self.W_out.T, self.b_out)
-
-    def unwatched(
-        self,
-        x: Float[Tensor, "rows d_in"],
-        W_in: Float[Tensor, "d_in d_mlp"],
-        b_in: Float[Tensor, " d_mlp"] | None,
-        b_out: Float[Tensor, "... d_model"],
-    ) -> Float[Tensor, "rows d_model"]:
-        """The MLP without its hook points, where `b_out` may differ by row.
-
-        The hidden layer is a step's largest tensor. It is overwritten in place, and on the CPU it is made
-        in pieces that stay in the cache.
-        """
-
-        def through(x: Tensor, b_out: Tensor) -> Tensor:
-            pre = F.linear(x, W_in.T, b_in)
-            return torch.addmm(b_out, pre.relu_() if self.act_fn is F.relu else self.act_fn(pre), self.W_out)
-
-        rows = max(FEWEST_ROWS, CACHED_ENTRIES // W_in.shape[1])
-        if not x.is_cpu or len(x) < 2 * rows:
-            return through(x, b_out)
-        pieces = len(x) // rows
-        biases = b_out.chunk(pieces) if b_out.ndim == 2 else repeat(b_out)
-        return torch.cat(list(map(through, x.chunk(pieces), biases)))
 
 
 class Block(nn.Module):

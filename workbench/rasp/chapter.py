@@ -34,6 +34,7 @@ def chapter() -> Chapter:
     cells = sweep.table.groupby(["case", "program"], sort=False).median(numeric_only=True)
     plain, guided = cells.loc["program size"], cells.loc["supervised"]
     summary = (
+        f"{'Not by itself.' if (plain.overlap >= MATCH).mean() < 0.5 else 'Mostly.'} "
         "At the size that its RASP program calls for, a transformer learns "
         f"{(plain.accuracy >= SOLVED).sum()} of {len(plain)} tasks to {SOLVED:.0%} or better. Its "
         f"attention resembles the program's on {(plain.overlap >= MATCH).sum()} of them, and on "
@@ -245,9 +246,10 @@ def _one_task() -> Section:
                 "patterns",
                 figures.patterns(matrices, text, title),
                 weights.rename_axis(["model", "query", "key"]).reset_index(name="attention"),
-                "Layer 1's attention on one input. The overlaps are means over many.",
+                "Layer 1's attention on one input; dark is more. Reversing calls for the left panel's "
+                "diagonal. The overlaps are means over many.",
             ),
             _evidence("trained", found["trained"], f"The freely trained model, `rasp-reverse`. {CAPTION}"),
-            _evidence("supervised", found["supervised"], "The supervised model, `rasp-reverse-supervised`."),
+            _evidence("supervised", found["supervised"], "The same tests on `rasp-reverse-supervised`."),
         ),
     )

@@ -56,7 +56,10 @@ def _with_defaults(task: Task, given: Mapping[str, Any], usual_model: bool, save
     # What a user's task sets is as explicit as what they pass.
     is_explicit = _is_ours(task.quick_recipe) and not _is_ours(task.default_recipe)
     asked = {**(defaults if is_explicit else {}), **given}
-    if not usual_model or not asked.keys().isdisjoint(_OPTIMISER):
+    if not _is_ours(task.for_training):
+        # On a fixed training set, the batches' accuracy says nothing of held-out inputs.
+        quick = {}
+    elif not usual_model or not asked.keys().isdisjoint(_OPTIMISER):
         # The rest was tuned together, on one architecture.
         quick = {name: value for name, value in quick.items() if name in _ENDING}
     by_step = any(asked.get(name) for name in _BY_STEP) or asked.get("curriculum") == "fixed"

@@ -120,8 +120,9 @@ def _size(sizes: pd.DataFrame) -> Section:
                 "size",
                 figures.sizes(sizes),
                 sizes,
-                "The increment machine on inputs that fill the window. The model is built afresh for each "
-                "window and stored in signed bytes; the table behind the figure has each one's digest.",
+                "Only the rising line, the window, grows. The increment machine on inputs that fill the "
+                "window. The model is built afresh for each window and stored in signed bytes; the table "
+                "behind the figure has each one's digest.",
             ),
             claims.size_is_constant(sizes),
             f"The busy beaver's weights take {len(values)} values: {', '.join(map(str, values))}. "

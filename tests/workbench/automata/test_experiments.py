@@ -152,10 +152,11 @@ def test_the_page_on_a_run_keeps_names_as_text(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_chapter_gives_the_verdicts_that_the_manual_states():
+def test_the_chapters_verdicts_follow_from_the_recorded_runs():
     findings = chapter().findings
-    assert len(findings) == 16 and all(finding.tested for finding in findings)
+    assert len(findings) == 17
     assert {f.claim: f.verdict for f in findings if f.verdict != "reproduced"} == {
+        "The more complex the algebra, the more layers training needs.": "not tested at this scale",
         "A transformer learns from labels that are only a function of the state.": "partly",
         "A recurrent model holds under the shifts that break a shortcut to parity.": "partly",
         "A transformer that works step by step is not brittle, however it was guided.": "not reproduced",

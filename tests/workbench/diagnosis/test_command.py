@@ -52,7 +52,9 @@ def test_the_readmes_first_job_prints_what_the_readme_shows(run, tmp_path):
     shown = re.search(r"```text\n(.*?)```", readme, re.S)[1]
     varying = r"-?\d+\.\d+|[\d,]+(?=%|\s+(of the 42|terms|numbers|mistakes))"
     ours, theirs = (re.sub(varying, "", text).split() for text in (printed, shown))
-    assert ours == theirs
+    assert ours == theirs and len(printed.splitlines()) <= 30
+    details = run(*shlex.split(command)[:4], "--details", "--effort", "0.2")[1]
+    assert "near misses: " in details and "near misses: " not in printed
     assert "Which parts matter" in Path("page.html").read_text("utf-8")
 
 

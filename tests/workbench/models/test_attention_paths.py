@@ -1,11 +1,13 @@
 """Every route through attention computes the same outputs and gradients."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import workbench as wb
-from workbench.models import attention, layers, stack
+from workbench.models import attention, stack
 
 SIZES = {"n_layers": 2, "d_model": 12, "n_heads": 3, "d_vocab": 5, "n_ctx": 11, "dtype": "float64"}
 TOKENS = torch.randint(5, (3, 11), generator=torch.Generator().manual_seed(0))
@@ -49,13 +51,14 @@ def disturb(activation, hook):
 @pytest.mark.parametrize(("masked", "threads"), [(False, 1), (False, 2), (True, 1)])
 def test_fast_paths_equal_the_explicit_one(settings, masked, threads, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    if threads == 2:
-        monkeypatch.setattr(layers, "CACHED_ENTRIES", 0)
-        monkeypatch.setattr(layers, "FEWEST_ROWS", 7)
+    thirds = Mock(wraps=attention.causal_by_thirds)
+    monkeypatch.setattr(attention, "causal_by_thirds", thirds)
     model = random_model(**settings)
     mask = (torch.arange(11) >= torch.tensor([[0], [2], [5]])) if masked else None
     explicit = outputs_and_gradients(model, [(lambda name: True, watch)], mask=mask)
     torch.testing.assert_close(outputs_and_gradients(model, [], mask=mask), explicit)
+    cfg = model.cfg
+    assert thirds.called == (threads == 2 and cfg.causal and not cfg.window and cfg.positions != "alibi")
 
 
 @pytest.mark.parametrize("settings", [{"positions": "rotary"}, {"positions": "none", "d_model": 24}], ids=str)
@@ -128,9 +131,7 @@ def test_the_linear_path_survives_huge_scores_in_float32():
 @pytest.mark.parametrize(
     "settings", [variant for variant in VARIANTS if variant.get("causal", True)], ids=str
 )
-@pytest.mark.parametrize("short", [0, 48])
-def test_reading_piece_by_piece_equals_reading_at_once(settings, short, monkeypatch):
-    monkeypatch.setattr(attention, "SHORT_PAST", short)
+def test_reading_piece_by_piece_equals_reading_at_once(settings):
     model = random_model(**settings)
     past = model.new_cache()
     pieces = [model(piece, past=past) for piece in TOKENS.split([5, 1, 1, 4], dim=1)]

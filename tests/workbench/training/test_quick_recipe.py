@@ -127,6 +127,14 @@ def test_rates_that_a_user_sets_are_not_mixed_with_ours():
         assert (recipe.optimizer, recipe.lr, recipe.weight_decay, recipe.stop_at) == ("adamw", 1e-4, 0, 0.999)
 
 
+def test_a_task_that_holds_inputs_out_is_not_ended_by_its_training_accuracy():
+    class HeldOut(Echo):
+        def for_training(self):
+            return self.vary(noise=0.1)
+
+    assert plan(HeldOut(), {}, {})[1] == wb.Recipe()
+
+
 def test_a_sweep_begun_on_fixed_schedules_keeps_its_runs(tmp_path):
     from workbench.training.sweeps.plan import read_plan
     from workbench.training.sweeps.reuse import reusing

@@ -37,8 +37,8 @@ def length_section() -> Section:
                 theme.style(figure, title, "input length", "accuracy"),
                 long,
                 "Each line is one depth, with a dot for each seed. Where a line leaves 100%, that depth has "
-                "stopped learning; a scan would hold to lengths 2, 4 and 8. A5 was trained at length 8, and "
-                "S5 at 4, with a recipe chosen in three trial runs.",
+                "stopped learning; an exact scan holds to lengths 2, 4 and 8. A5 was trained at length 8, "
+                "and S5 at 4, so no longer input was tried, and the recipe was chosen in three trial runs.",
                 sweep.command,
             ),
             claims.length_needs_depth(long),

@@ -76,7 +76,7 @@ def run_chapter(run: Run) -> Chapter:
         for name, experiment, caption in (
             ("one-hot", redraw, "One sequence's states, before and after unbinding."),
             ("update-rules", try_update_rules, "Each rule takes one of the encoder's steps."),
-            ("surgery", swap_filler, "One random swap in each test sequence, with 95% intervals."),
+            ("surgery", swap_filler, mechanisms.SURGERY),
         ):
             result = experiment(run.model, run.task)
             items.append(Figure(name, result.plot(), result.table, caption))

@@ -42,7 +42,12 @@ def transformer(run: Run) -> Section:
             "end. The embedding is left-to-right by design, and the output must be right-to-left. The "
             "question is where that changes.",
             claims.first_block_rebinds(score),
-            Figure("transformer", plot, table, "The fitted stream replaces the model's own at one site."),
+            Figure(
+                "transformer",
+                plot,
+                table,
+                "Each fit replaces the stream at one site. Tall bars are the roles in use there.",
+            ),
         ),
     )
 
@@ -84,7 +89,8 @@ def counting(run: Run) -> Section:
                 "counting",
                 plot,
                 table,
-                f"Fitted on three quarters of {COUNTING_SEQUENCES} sequences, and scored on the rest.",
+                "Taller bars mean that a scheme explains more. Fitted on three quarters of "
+                f"{COUNTING_SEQUENCES} sequences, and scored on the rest.",
             ),
         ),
     )

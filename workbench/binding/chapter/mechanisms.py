@@ -14,6 +14,8 @@ from workbench.binding.surgery import RANDOM, swap_filler
 from workbench.findings import Figure, Listing, Section
 from workbench.training.runs import Run
 
+SURGERY = "One random swap in each test sequence. Tall bars beside a low grey one mean that the edit works."
+
 
 def update_rules(runs: Mapping[str, Run]) -> Section:
     results = {}
@@ -103,6 +105,6 @@ def surgery(runs: Mapping[str, Run]) -> Section:
             "roles. The edit succeeds if the whole output is the answer to the sequence with that digit "
             "changed.",
             claims.swap_changes_one_symbol(success, max(result.control for result in results.values())),
-            Figure("surgery", plot, table, "One random swap in each test sequence, with 95% intervals."),
+            Figure("surgery", plot, table, SURGERY),
         ),
     )

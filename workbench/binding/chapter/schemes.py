@@ -94,8 +94,9 @@ def final_states(runs: Mapping[str, Run]) -> Section:
         f"{score['reverse', 'right-to-left']:.0%} on reverse"
     )
     caption = (
-        "Fits to the final state, beside McCoy et al. The bag of words is the control: it knows the digits "
-        "and not their order. The CSV has each fit's held-out error and number of parameters."
+        "Fits to the final state: the longer the bar, the better the scheme stands in for it. Diamonds are "
+        "McCoy et al.'s. The bag of words is the control: it knows the digits and not their order. The CSV "
+        "has each fit's held-out error and number of parameters."
     )
     return Section(
         "Which roles does each task use?",
@@ -131,7 +132,8 @@ def every_state(runs: Mapping[str, Run]) -> Section:
                 "every-state",
                 beside_published(table, f"Multiplied roles reach {lowest:.1%} or more on both tasks"),
                 table,
-                "Fits to every state, beside Yedetore and Kim.",
+                "Fits to every state. A full bar means that the model works as well from the fit as from "
+                "its own state. Diamonds are Yedetore and Kim's.",
             ),
             "That alone is no evidence of recursion. Matrices with a side of six can give six places any "
             "roles at all, so each recursive scheme ties with its plain counterpart, and the product with "

@@ -57,7 +57,8 @@ def forecast_section(diagnosis: Diagnosis, verified: pd.DataFrame) -> Section:
                 "forecast-and-measured",
                 diagnosis.results["shifts"].plot(),
                 diagnosis.shifts,
-                "The forecasts were made first. The model was then run on other sequences.",
+                "A good forecast sits on top of its bar. The forecasts were made first. The model was then "
+                "run on other sequences.",
             ),
             Table(
                 "agreement",

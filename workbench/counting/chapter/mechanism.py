@@ -49,7 +49,7 @@ def encoder_section(code: RegionCode, attention: AttentionProfile) -> Section:
                 code.plot(),
                 code.moves,
                 f"One edit in each of {code.moves.sequences[0]} sequences. The means come from other "
-                "sequences.",
+                "sequences. If the decoder uses the code, moving it moves the count; a random edit does not.",
             ),
             Figure(
                 "encoder-attention",
@@ -78,7 +78,10 @@ def decoder_section(attention: AttentionProfile, example: SequenceAttention, bia
                 "brackets.",
             ),
             Figure(
-                "decoder-attention", attention.plot(), attention.decoder, "Mean attention of each prompt."
+                "decoder-attention",
+                attention.plot(),
+                attention.decoder,
+                "Where each region's prompt attends. Attention outside its own ones is its bias.",
             ),
             claims.decoder_focuses(attention.focus, attention.uniform_focus),
             "Attention on the counted ones alone would lose the count, since softmax divides by it. "
@@ -122,7 +125,12 @@ def values_section(run: Run) -> Section:
             f"attends to, with a relative error of {shapes.error:.0e}. We keep just two terms: v₁, the mean "
             "value of a counted 1, and v_bias, the mean of all the rest. With ρ for the weight of a 1, the "
             "logits should be (n·v₁ + v_bias) / (n·ρ + 1).",
-            Figure("two-shapes", shapes.plot_shapes(), shapes.shapes, "The two value vectors, as logits."),
+            Figure(
+                "two-shapes",
+                shapes.plot_shapes(),
+                shapes.shapes,
+                "What a 1 and the bias add to the logit of each count. The answer is the peak of their mix.",
+            ),
             Figure(
                 "shapes-and-output",
                 shapes.plot(),

@@ -9,7 +9,7 @@ from workbench.counting.diagnosis.formula import TYPES, Formula
 from workbench.counting.task import TOKEN_NAMES
 from workbench.diagnosis.wording import listed
 
-LINE = 92
+_LINE = 92
 _LEAST_SHARE, _MOST_TERMS = 0.02, 6
 _SUBSCRIPTS = str.maketrans("0123456789", "₀₁₂₃₄₅₆₇₈₉")
 
@@ -41,7 +41,7 @@ def role_table(trained: FormulaRun) -> pd.DataFrame:
 
 
 def region_lines(roles: pd.DataFrame) -> list[str]:
-    wrapper = textwrap.TextWrapper(LINE, initial_indent="  ", subsequent_indent=" " * 13)
+    wrapper = textwrap.TextWrapper(_LINE, initial_indent="  ", subsequent_indent=" " * 13)
     # A weight stays on the line of its count.
     lines = [
         f"region {region}:  {_terms(rows)}".replace(" #", "~#") for region, rows in roles.groupby("region")
@@ -62,7 +62,7 @@ def formula_text(formula: Formula, roles: pd.DataFrame) -> str:
         f"That correction is read from fitted {along} × {across} tables."
     )
     key += "The weights are constants." if formula.grid.is_constant else drift
-    return "\n".join(lines + textwrap.wrap(key, LINE))
+    return "\n".join(lines + textwrap.wrap(key, _LINE))
 
 
 def _terms(roles: pd.DataFrame) -> str:
