@@ -104,7 +104,7 @@ def table(results: list[dict[str, Any]]) -> int:
     for row, runs in pd.DataFrame(results).groupby("row", sort=False):
         _, target, reach, _ = ROWS[row]
         ours, old, peer = (runs[runs.side == side] for side in ("ours", "released", "peer"))
-        ratio = old.seconds.sum() / ours.seconds.sum()
+        ratio = old.seconds.mean() / ours.seconds.mean()
         cells = [
             f"{side.seconds.mean():.0f} s, {(side.accuracy >= target).sum()} of {len(side)}"
             for side in (ours, old, peer)

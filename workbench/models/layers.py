@@ -65,7 +65,8 @@ class Unembed(nn.Module):
         self.W_U, self.b_U = parameter(d_model, d_vocab_out), parameter(d_vocab_out)
 
     def forward(self, x: Float[Tensor, "*rows d_model"]) -> Float[Tensor, "*rows classes"]:
-        return F.linear(x, self.W_U.T, self.b_U)
+        # With few classes, the weight's gradient is several times faster in this layout.
+        return F.linear(x, self.W_U.T.contiguous() if torch.is_grad_enabled() else self.W_U.T, self.b_U)
 
 
 class Norm(nn.Module):
@@ -95,8 +96,16 @@ class MLP(nn.Module):
         self.act_fn = ACTIVATIONS[cfg.act_fn]
 
     def forward(self, x: Float[Tensor, "*rows d_model"]) -> Float[Tensor, "*rows d_model"]:
-        pre = self.hook_pre(F.linear(x, self.W_in.T, self.b_in))
-        return F.linear(self.hook_post(self.act_fn(pre)), self.W_out.T, self.b_out)
+        if self.hook_pre.hooked or self.hook_post.hooked:
+            pre = self.hook_pre(F.linear(x, self.W_in.T, self.b_in))
+            return F.linear(self.hook_post(self.act_fn(pre)), self.W_out.T, self.b_out)
+        return self.after(torch.addmm(self.b_in, x.reshape(-1, x.shape[-1]), self.W_in), self.b_out).view(
+            x.shape
+        )
+
+    def after(self, pre: Float[Tensor, "rows d_mlp"], bias: Tensor) -> Float[Tensor, "rows d_model"]:
+        """The rest of the MLP, with no hook. `pre` is a step's largest tensor, and is overwritten."""
+        return torch.addmm(bias, pre.relu_() if self.act_fn is F.relu else self.act_fn(pre), self.W_out)
 
 
 class Block(nn.Module):

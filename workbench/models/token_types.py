@@ -74,5 +74,4 @@ def _add_mlp(
     normalised = torch.cat([amounts * (variance + EPSILON).rsqrt(), torch.ones_like(amounts[:1])])
     # Every row holds exactly one type, so the types can carry the output bias.
     carried = amounts.T @ torch.cat([types + mlp.b_out, writes])
-    hidden = mlp.act_fn(normalised.T @ torch.cat([centred @ mlp.W_in, mlp.b_in[None]]))
-    return torch.addmm(carried, hidden, mlp.W_out)
+    return mlp.after(normalised.T @ torch.cat([centred @ mlp.W_in, mlp.b_in[None]]), carried)

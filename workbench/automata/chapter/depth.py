@@ -41,7 +41,7 @@ def depth_section() -> Section:
     both = pd.DataFrame({"best": best.stack(), "published": published.stack()})
     numbers = both.rename_axis(["automaton", "n_layers"])
     return Section(
-        "Question 1: does training find shortcuts?",
+        "Does training find shortcuts?",
         (
             f"{scale(sweep)} The last 40% of every run is at full length. The paper shows the best of 20 "
             "runs at length 100 and width 512, after 37,000 steps or more, so its figures are a guide to "

@@ -70,7 +70,7 @@ def examples_section() -> Section:
     items: list[str | Figure] = [
         "An automaton reads symbols and moves between states, and the model must name the state after each "
         "symbol. For parity, `1 0 1 1` has the answers 1, 1, 0, 1. Here are four trained models, and the "
-        "four algorithms that we find. Each starts with the name that the diagnosis gives it."
+        "four algorithms that we find."
     ]
     for name, (view, what) in _EXAMPLES.items():
         found = _shipped(name).found
@@ -154,7 +154,8 @@ def run_sections(model: nn.Module, task: Simulation, found: Diagnosis) -> tuple[
 
 def _figure(found: Diagnosis, view: str, name: str = "") -> Figure:
     caption = f"`{name}`. {CAPTIONS[view]}" if name else CAPTIONS[view]
-    return Figure(f"{name}-{view}".strip("-"), found.plot(view), found.views()[view], caption)
+    views = found.views() if view == "forecast" else found.evidence_views()
+    return Figure(f"{name}-{view}".strip("-"), found.plot(view), views[view], caption)
 
 
 def _row(name: str) -> dict[str, object]:

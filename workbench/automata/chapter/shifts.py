@@ -42,7 +42,7 @@ def brittleness_section() -> Section:
         f"{ours['accuracy_x4']:.0%}. The GRU's lowest is {recurrent.min():.1%}"
     )
     return Section(
-        "Question 3: brittleness",
+        "Are shortcuts brittle?",
         (
             f"{scale(sweep)} The paper trains at length 40, with far wider models. Positions here are "
             "sinusoidal, since learned ones cannot read a longer input at all. A run's fall is its accuracy "
@@ -82,7 +82,7 @@ def guiding_section() -> Section:
         f"{x:.0%} with {case}" for case, x in worst.items()
     )
     return Section(
-        "Question 4: guiding",
+        "Can training be guided away from shortcuts?",
         (
             f"{scale(sweep)} With a scratchpad, each symbol is followed by its state as a token, and at "
             "test time the model writes those itself. The recency bias is ALiBi, in place of sinusoidal "

@@ -31,7 +31,7 @@ def supervision_section() -> Section:
         lambda a: ", ".join(f"{x:.1%}" for x in a)
     )
     return Section(
-        "Question 2: limited supervision",
+        "Can it learn from indirect or sparse labels?",
         (
             f"{scale(sweep)} The paper uses S5 at length 100 where this uses {sparse['automaton'].iloc[0]}, "
             "and an LSTM where this uses a GRU. Runs with fewer labels get no more steps.",

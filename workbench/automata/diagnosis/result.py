@@ -50,23 +50,26 @@ class Diagnosis(diagnosis.Diagnosis):
 
     def views(self) -> dict[str, pd.DataFrame]:
         """The figures that `plot` can draw for this model, each with its numbers."""
+        shifts = self.forecast.table
+        return self.evidence_views() | ({"forecast": shifts} if len(shifts) else {})
+
+    def evidence_views(self) -> dict[str, pd.DataFrame]:
+        """Those but the forecast, whose table takes seconds to compute."""
         middle = self.middle_patching.drop(columns=["should", "do"], errors="ignore")
         tables = {"prefixes": self.prefix_patching, "middle": middle}
         if self.mechanism == "sequential":
             tables = dict(reversed(tables.items()))
         tables |= {"accuracy": self.by_position, "probes": self.probes, "heads": self.heads}
-        return {
-            name: table for name, table in (tables | {"forecast": self.forecast.table}).items() if len(table)
-        }
+        return {name: table for name, table in tables.items() if len(table)}
 
     def plot(self, view: str | None = None) -> go.Figure:
         """The deciding evidence, or a view: prefixes, middle, accuracy, probes, heads or forecast."""
-        views = self.views()
+        views = self.evidence_views()
         view = view or next(iter(views))
         if view == "forecast":
             return self.forecast.plot()
         if view not in ("prefixes", *figures.VIEWS):
-            raise unknown("view", view, views)
+            raise unknown("view", view, [*views, "forecast"])
         if view not in views:
             raise InputError(f"this diagnosis has no evidence on {view!r}; it has: {', '.join(views)}")
         if view == "prefixes":
@@ -84,7 +87,7 @@ class Diagnosis(diagnosis.Diagnosis):
 
     def _study_figures(self) -> tuple[Figure, ...]:
         shown = ("prefixes", "middle", "heads", *["accuracy"] * (self.mechanism == "quotient"))
-        views = {view: table for view, table in self.views().items() if view in shown}
+        views = {view: table for view, table in self.evidence_views().items() if view in shown}
         return tuple(
             Figure(f"automaton-{view}", self.plot(view), table, figures.CAPTIONS[view])
             for view, table in views.items()
