@@ -43,8 +43,9 @@ def transformer_in(model: nn.Module) -> HookedTransformer | EncoderDecoder:
         except InputError as error:
             cause = f" ({error})" if hasattr(inner, "cfg") or hasattr(inner, "save_pretrained") else ""
             raise Unsupported(
-                f"the model cannot be converted to a HookedTransformer{cause}: "
-                "pass its weights in TransformerLens's layout to wb.import_model, or use wb.diagnose"
+                "the decompiler reads TransformerLens and GPT-2 layouts, and this cannot be "
+                f"converted{cause}: pass its weights in TransformerLens's layout to wb.import_model, or use "
+                "wb.diagnose"
             ) from None
     cfg = inner.cfg
     _require("heads", cfg.n_heads * (cfg.n_layers + getattr(cfg, "decoder_layers", 0)), MOST_HEADS)

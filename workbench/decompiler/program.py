@@ -96,7 +96,10 @@ class Program(Result):
             f"{percent(self.agreement)} of {self.inputs:,} fresh sequences."
         )
         if self.mistakes:
-            text += f" It shares {percent(self.mistakes_matched)} of {self.mistakes:,} mistakes found."
+            text += (
+                f" Of {self.mistakes:,} wrong answers that a search found, it gives "
+                f"{percent(self.mistakes_matched)}."
+            )
         return f"No short program found: {self.doubt}. {text}" if self.doubt else text
 
     def listing(self) -> str:

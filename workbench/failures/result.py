@@ -89,7 +89,7 @@ class Failures(Result):
         told = f"The share of the task's sequences with a wrong answer is {self.rate!r}."
         if shifts["failed"].any():
             shares = shifts["failed"] / shifts["sampled"]
-            told += f" On the worst shift, `{shifts['shift'][shares.idxmax()]}`, it is {shares.max():.1%}."
+            told += f" Under `{shifts['shift'][shares.idxmax()]}`, {shares.max():.1%} of sequences have one."
         if edited := self.searched["edited"].sum():
             told += (
                 f" Editing inputs found {edited:,} {'more ' * bool(self.searched['failed'].any())}that fail."
@@ -149,7 +149,9 @@ class Failures(Result):
 
 
 def with_runs(text: str) -> str:
-    """With each long run of one token written as `0×25`."""
+    """If the text is long, with each long run of one token written as `0×25`."""
+    if len(text) <= _LONGEST_SHOWN:
+        return text
     runs = [(name, len(list(run))) for name, run in groupby(text.split())]
     return " ".join(f"{name}×{n}" if n >= _LONG_RUN else " ".join([name] * n) for name, n in runs)
 

@@ -18,7 +18,10 @@ from workbench.models.gpt2 import from_gpt2
 from workbench.models.transformer import HookedTransformer
 
 State = dict[str, Tensor]
-_OTHER_LAYOUT = "for another layout, load it into your own module and pass that to wb.diagnose"
+_OTHER_LAYOUT = (
+    "for another layout, load it into your own module and pass that to wb.diagnose, or name a function that "
+    "returns it, as FILE.py:FUNCTION"
+)
 _BUFFER = re.compile(r"blocks\.\d+\.attn\.(mask|IGNORE|rotary_sin|rotary_cos)")
 _NORM = re.compile(r"(blocks\.\d+\.ln[12]|ln_final)\.[wb]")
 _SIZES = {"embed.W_E": 2, "blocks.0.attn.W_Q": 3, "unembed.W_U": 2}

@@ -203,7 +203,8 @@ def load_run(
         kind = record.model.get("class")
         raise InputError(
             f"{name} holds the weights of a {kind}, and not its code: "
-            f"open it in Python with load(run, model={kind}(...))"
+            f"open it in Python with load(run, model={kind}(...)), and for a command, "
+            "name a function that returns that model, as FILE.py:FUNCTION"
         )
     else:
         config = config_type(record.model.get("kind"))(**record.model, device=str(device))

@@ -50,7 +50,7 @@ def test_the_readmes_first_job_prints_what_the_readme_shows(run, tmp_path):
     assert status == 0
     # The last digits, and so the line breaks, depend on the processor.
     shown = re.search(r"```text\n(.*?)```", readme, re.S)[1]
-    varying = r"-?\d+\.\d+|[\d,]+(?=%|\s+(of the 42|terms|numbers|mistakes))"
+    varying = r"-?\d+\.\d+|[\d,]+(?=%|\s+(of the 42|terms|numbers|wrong answers))"
     ours, theirs = (re.sub(varying, "", text).split() for text in (printed, shown))
     assert ours == theirs and len(printed.splitlines()) <= 30
     details = run(*shlex.split(command)[:4], "--details", "--effort", "0.2")[1]

@@ -37,10 +37,10 @@ CAPTIONS = {
     "the latest symbol. Where a solid line sinks to its dotted one, the model has lost track.",
     "probes": "Ridge probes, scored on held-out sequences. White is the better of the untrained copy's "
     "score and the majority class, and dark blue is perfect. The CSV has any label past the sixth.",
-    "heads": "Orange is the accuracy without the head, and blue that with an ideal pattern in place of its own. "
-    "A head's role is the ideal pattern nearest to its own. It is confirmed if orange is low and "
-    "blue is high. A counter's ideal keeps the head's own weight on "
-    "each symbol. A head near no ideal, or one that does not matter, has no blue bar.",
+    "heads": "Orange is the accuracy without the head, and blue that with an ideal pattern in place of its "
+    "own. A head's role is the ideal nearest to its pattern, and is confirmed if orange is low and blue is "
+    "high. A counter's ideal keeps the head's own weight on each symbol. A head near no ideal, or one that "
+    "does not matter, has no blue bar.",
     "forecast": "Bars are measured. Each forecast was made from the training distribution alone: from errors "
     "and near misses for other probabilities, and by a rule for the mechanism for longer inputs.",
 }

@@ -120,9 +120,14 @@ class Variables(Evidence):
         return _best(self.table)
 
     def _erased(self) -> pd.DataFrame:
-        """For each variable, the erasure that hurts the most."""
-        worst_first = self.erasures.sort_values(["hurts", "erased"], ascending=[False, True])
-        return worst_first.drop_duplicates("variable")
+        """For each variable, the erasure that hurts where the probe reads best; else the most harmful."""
+        # Elsewhere, as in the embedding, erasing may only damage what the variable is computed from.
+        read = self.erasures["site"] == self.erasures["variable"].map(
+            self._best().set_index("variable")["site"]
+        )
+        ranked = self.erasures.assign(read=read & self.erasures["hurts"])
+        ranked = ranked.sort_values(["read", "hurts", "erased"], ascending=[False, False, True])
+        return ranked.drop_duplicates("variable").drop(columns="read")
 
     def summary(self) -> str:
         best, erased, swapped = self._best(), self._erased(), _best_swaps(self.swaps)
