@@ -55,12 +55,12 @@ def prefixes(parts: pd.DataFrame, mechanism: str) -> go.Figure:
         "an exact parallel scan": (2**depths, "dash"),
         "one step a layer": (depths + 1, "dashdot"),
     }
-    for name, (reach, dash) in ideals.items():
-        line = {"dash": dash, "color": theme.GREY, "width": 1.5}
-        figure.add_scatter(y=np.minimum(reach, end), name=name, mode="lines", line=line, legendrank=2000)
     for part, colour in zip(traced.itertuples(), theme.PALETTE, strict=False):
         name = "this model" if len(traced) == 1 else theme.text(part.part)
         figure.add_scatter(y=part.spans, name=name, line={"color": colour, "width": 3}, mode="lines+markers")
+    for name, (reach, dash) in ideals.items():
+        line = {"dash": dash, "color": theme.GREY, "width": 1.5}
+        figure.add_scatter(y=np.minimum(reach, end), name=name, mode="lines", line=line)
     figure.update_xaxes(dtick=1).update_yaxes(rangemode="tozero").update_layout(legend=LEGEND_BELOW)
     title = _SPREADS.get(mechanism, "Patching does not tell a scan from a constant-depth shortcut here")
     return theme.style(figure, title, "layers passed", "position reached (median)")

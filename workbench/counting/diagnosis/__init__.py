@@ -79,8 +79,8 @@ def _mechanism(bias: BiasTokens) -> str:
     most = "some regions" if bias.indirect else "each region"
     return (
         f"The encoder marks each token with its place among the delimiters. For {most} the decoder "
-        "attends to the ones inside it and to some other tokens, its bias tokens, and reads the count from "
-        f"the balance between the two. {leaning[0].upper()}{leaning[1:]}."
+        "attends to the ones inside it and to some bias tokens, and reads the count from the balance between "
+        f"the two. {leaning[0].upper()}{leaning[1:]}."
     )
 
 

@@ -35,6 +35,7 @@ from workbench.findings import Figure
 from workbench.task import Task
 from workbench.threads import free_threads
 
+_BIAS = "A bias token is one of steady number, such as `]`, against which the ones are weighed."
 _FURTHEST = 2
 
 
@@ -202,7 +203,7 @@ class Diagnosis(diagnosis.Diagnosis):
         )
 
     def _study_brief(self) -> Brief:
-        evidence = [self._faithfulness_text, *([] if self.doubt else [self.formula])]
+        evidence = [self._faithfulness_text, *([] if self.doubt else [_BIAS, self.formula])]
         if (shifts := self.results.get("shifts")) is None:
             return Brief(self.summary(), evidence)
         forecasts, lines = list(self.forecasts.values()), shifts.lines()
