@@ -178,7 +178,7 @@ class SequenceAttention(probes.Result):
                 tickvals=first.position,
                 ticktext=first.token.replace("BoS", "▸"),
                 tickangle=0,
-                tickfont_size=9,
+                tickfont_size=10,
                 ticks="",
             )
         theme.style(figure, self.summary(), "position (regions shaded)", height=150 + 100 * len(queries))
