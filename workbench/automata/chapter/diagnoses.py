@@ -83,7 +83,7 @@ def diagnosis_section() -> Section:
     return Section(
         "Can the diagnosis be trusted?",
         (
-            "We test it on models whose algorithm is known, because we set their weights. Beside the four "
+            "We test it on models whose algorithm is known, most of them hand-built. Beside the four "
             "names above, `mixed` means that parts of the state use different algorithms, and `undetermined` "
             "that the evidence names none.",
             claims.diagnosis_is_right(known),

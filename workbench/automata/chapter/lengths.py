@@ -38,7 +38,7 @@ def length_section() -> Section:
                 long,
                 "Each line is one depth, with a dot for each seed. Where a line leaves 100%, that depth has "
                 "stopped learning; an exact scan holds to lengths 2, 4 and 8. A5 was trained at length 8, "
-                "and S5 at 4, so no longer input was tried, and the recipe was chosen in three trial runs.",
+                "and S5 at 4, so no longer input was tried, and the recipe was chosen in five trial runs.",
                 sweep.command,
             ),
             claims.length_needs_depth(long),
